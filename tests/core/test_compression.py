@@ -16,9 +16,9 @@ TEXT = b"".join(b"train/loss step %d " % n for n in range(20_000))
     ids=["empty", "short", "floats", "text", "text around floats"],
 )
 def test_any_content_comes_back_and_is_about_as_small_as_gzip_makes_it(data):
-    packed = segment.gzipped(data, 6)
+    packed = segment.gzipped(data, to_keep=True)
 
-    assert gzip.decompress(packed) == data
+    assert gzip.decompress(packed) == gzip.decompress(segment.gzipped(data)) == data
     assert len(packed) <= 1.1 * len(gzip.compress(data, 6))
 
 

@@ -10,7 +10,9 @@ middle of a segment, and so that a flipped bit costs one member instead of the r
 
 import zlib
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
+
+from isal import isal_zlib
 
 from otel_ml import _limits
 from otel_ml._timing import breathe
@@ -20,7 +22,7 @@ GZIP = 31  # zlib's `wbits` for the gzip container.
 
 _MAGIC = b"\x1f\x8b\x08"
 _PIECE = 32 << 10
-_SLICE = _WORTH_SAMPLING = 16 << 10
+_SLICE, _QUICK_SLICE = 16 << 10, 32 << 10
 
 
 class Position(NamedTuple):
@@ -36,28 +38,33 @@ class Member(NamedTuple):
     end: int | None  # None while the member is open, or if it was cut off.
 
 
-def _deflater(data: bytes, level: int) -> "zlib._Compress":
-    """A gzip stream suited to `data`.
-
-    Packed floats with full mantissas hardly repeat. Not searching them for repeats takes a third
-    of the time, and 6% more room.
-    """
-    strategy = zlib.Z_DEFAULT_STRATEGY
-    if len(data) >= _WORTH_SAMPLING:
-        sample = b"".join(data[at : at + 256] for at in range(0, len(data), len(data) // 16))
-        if len(zlib.compress(sample, 1)) > 0.75 * len(sample):
-            strategy = zlib.Z_RLE
-    return zlib.compressobj(level, wbits=GZIP, strategy=strategy)
+class _Deflater(Protocol):
+    def compress(self, data: bytes, /) -> bytes: ...
+    def flush(self, mode: int = ..., /) -> bytes: ...
 
 
-def gzipped(data: bytes, level: int) -> bytes:
-    """With no time in its header, so that the same content gives the same bytes."""
-    stream, parts = _deflater(data, level), []
-    # zlib lets go of the GIL, but this thread is often woken on the training thread's core.
-    for at in range(0, len(data), _SLICE):
+def _deflater() -> _Deflater:
+    """A gzip stream. ISA-L's is as small as zlib's quickest, in a fifth of the time."""
+    return isal_zlib.compressobj(1, wbits=GZIP)
+
+
+def gzipped(data: bytes, *, to_keep: bool = False) -> bytes:
+    """One member. `to_keep` spends more time on it, if that makes it smaller."""
+    stream, size = _deflater(), _QUICK_SLICE
+    if to_keep and _is_repetitive(data):
+        stream, size = zlib.compressobj(6, wbits=GZIP), _SLICE
+    parts = []
+    # Both let go of the GIL, but this thread is often woken on the training thread's core.
+    for at in range(0, len(data), size):
         breathe()
-        parts.append(stream.compress(data[at : at + _SLICE]))
+        parts.append(stream.compress(data[at : at + size]))
     return b"".join([*parts, stream.flush()])
+
+
+def _is_repetitive(data: bytes) -> bool:
+    """Plain blocks are, and a longer search saves a tenth of their room. Packed floats are not."""
+    sample = data[len(data) // 2 : len(data) // 2 + _SLICE]
+    return len(isal_zlib.compress(sample, 1)) < 0.4 * len(sample)
 
 
 class Compressor:
@@ -68,12 +75,12 @@ class Compressor:
 
     def add(self, frames: bytes) -> bytes:
         if not self._size:
-            self._stream = _deflater(frames, 1)
+            self._stream = _deflater()
         data = self._stream.compress(frames)
         self._size += len(frames)
         if self._size >= MEMBER_BYTES:
             return data + self.finish()
-        return data + self._stream.flush(zlib.Z_SYNC_FLUSH)
+        return data + self._stream.flush(isal_zlib.Z_SYNC_FLUSH)
 
     def finish(self) -> bytes:
         """The checksum that closes the open member, if there is one."""

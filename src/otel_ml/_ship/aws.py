@@ -1,7 +1,8 @@
 """What the AWS destinations share: a client that pauses for training, and its failures."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import types
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from otel_ml import _aws
@@ -31,6 +32,21 @@ def client(service: str, name: str, options: Mapping[str, str], timeout_s: float
         made.meta.events.register(stage, lambda **_: breathe())
     made.meta.events.register("before-parse", _insist_on_aws)
     return made
+
+
+def rehearse(client: Any, call: Callable[[], object]) -> None:
+    """Make a call up to where it would be signed and sent, and no further.
+
+    The first one reads models and endpoint rules, for milliseconds at a time with the GIL held.
+    """
+
+    def answer(**_: Any) -> tuple[Any, dict[str, Any]]:
+        return types.SimpleNamespace(status_code=200), {}
+
+    client.meta.events.register_last("before-call", answer)
+    with contextlib.suppress(*_aws.errors()):  # The first real call reports it.
+        call()
+    client.meta.events.unregister("before-call", answer)
 
 
 def _insist_on_aws(response_dict: dict[str, Any], **_: Any) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 from urllib.parse import SplitResult
 
 from otel_ml import _aws
-from otel_ml._format import decode, segment
-from otel_ml._format.records import Origin
+from otel_ml._format import decode, reblock, segment
+from otel_ml._format.records import Origin, Record
 from otel_ml._health import log
 from otel_ml._ship import aws
 from otel_ml._ship.cloudwatch_periods import LARGEST, Periods, Statistics
@@ -46,7 +46,7 @@ class CloudWatch(Destination):
     """
 
     signals = ("logs",)
-    batch_bytes = 128 << 10
+    is_bulky = True
 
     def __init__(self, scheme: Scheme) -> None:
         self.name, self.interval_s, self._scheme = scheme.name, scheme.interval_s, scheme
@@ -59,9 +59,17 @@ class CloudWatch(Destination):
         with contextlib.suppress(_aws.NoRegion):
             self._client = aws.client("cloudwatch", self.name, scheme.options)
 
+    def warm_up(self) -> None:
+        if self._client is not None:
+            datum = {**Series.of(STEP, {"experiment": "e"}).for_api(), "Timestamp": 0}
+            datum.update(_figures(Statistics.of([0])))
+            put, namespace = self._client.put_metric_data, self._scheme.namespace
+            aws.rehearse(self._client, lambda: put(Namespace=namespace, MetricData=[datum]))
+
     def send(self, batch: Batch, timeout_s: float) -> None:
         self._need_region()
-        self._sum_up(batch)
+        for record in reblock.joined(self._unseen(batch)):
+            self._periods.add(record)
         self._withhold_untimely()
         self._warn_of_budget()
         for cells in self._requests():
@@ -92,14 +100,14 @@ class CloudWatch(Destination):
         if self._client is None:
             raise Blocked(_aws.explain(_aws.NoRegion()))
 
-    def _sum_up(self, batch: Batch) -> None:
+    def _unseen(self, batch: Batch) -> Iterator[Record]:
         decoder = decode.Decoder()
         # Frame by frame, because one parse of the whole batch cannot be interrupted.
         for start, end in segment.frames(batch.payload):
             for record in decoder.parse(batch.signal, batch.payload[start:end]):
                 if record.seq > self._summed.get(record.origin, -1):
                     self._summed[record.origin] = record.seq
-                    self._periods.add(record)
+                    yield record
                 breathe()
 
     def _withhold_untimely(self) -> None:

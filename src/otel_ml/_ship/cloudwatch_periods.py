@@ -25,8 +25,8 @@ class Statistics:
     count: int
 
     @classmethod
-    def of(cls, values: Sequence[float]) -> "Statistics":
-        return cls(min(values), max(values), sum(values), len(values))
+    def of(cls, values: Sequence[float], total: float | None = None) -> "Statistics":
+        return cls(min(values), max(values), sum(values) if total is None else total, len(values))
 
 
 class Budget:
@@ -87,16 +87,16 @@ class Periods:
             for column, name in enumerate(table.names):
                 series = Series.of(name, dimensions) if self._scheme.wants(name) else None
                 for at_s, first, end in stretches:
-                    values = list(table.values[first * width + column : end * width : width])
-                    if not math.isfinite(sum(values)):
-                        values = [value for value in values if math.isfinite(value)]
+                    values = table.values[first * width + column : end * width : width].tolist()
+                    if not math.isfinite(total := sum(values)):
+                        total = sum(values := [value for value in values if math.isfinite(value)])
                     if bad := end - first - len(values):
                         self._put(Series.of(NONFINITE, dimensions), at_s, [bad], share=1)
                         if series:
                             named = Series.of(NONFINITE, {**dimensions, "name": name})
                             self._put(named, at_s, [bad], share=1)
                     if series:
-                        self._put(series, at_s, values)
+                        self._put(series, at_s, values, total=total)
                     breathe()
 
     def _add_samples(self, record: Samples) -> None:
@@ -126,11 +126,16 @@ class Periods:
             first = end
 
     def _put(
-        self, series: Series, at_s: int, values: Sequence[float], share: float = FOLD_AT
+        self,
+        series: Series,
+        at_s: int,
+        values: Sequence[float],
+        share: float = FOLD_AT,
+        total: float | None = None,
     ) -> None:
         if not values:
             return
-        new = Statistics.of(values)
+        new = Statistics.of(values, total)
         if not -LARGEST <= new.least <= new.most <= LARGEST:
             within = [value for value in values if abs(value) <= LARGEST]
             self.withhold(series, at_s, "out_of_range", len(values) - len(within))

@@ -1,5 +1,7 @@
 """All the destinations of one folder of journals."""
 
+import codecs
+import gc
 import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -36,6 +38,9 @@ class Delivery:
         self._root, self._directory = root, directory
         latest = Latest()
         destinations = registry.open_all(send_to, latest)
+        if not from_disk:
+            with health.guard("Preparing the destinations"):
+                _warm_up(destinations)
         self._shippers = [
             Shipper(d, root, health, lambda: self.produced(), gentle=not from_disk)
             for d in destinations
@@ -129,6 +134,16 @@ class _Feed(Destination):
         for record in batch.records():
             self._latest.observe(record)
             breathe()
+
+
+def _warm_up(destinations: list[Destination]) -> None:
+    """Pay during set-up for what would otherwise hold up a training step."""
+    for destination in destinations:
+        destination.warm_up()
+    if destinations:
+        codecs.lookup("idna")  # The first connection would import it.
+    if gc.isenabled() and any(destination.is_bulky for destination in destinations):
+        gc.collect()
 
 
 def _size(count: int) -> str:

@@ -73,7 +73,11 @@ class Destination:
     batch_bytes: int = 1 << 20
     keeps_history: bool = False  # Whether segments delivered here may be deleted under the quota.
     remembers: bool = True  # Whether the cursor outlives the process.
+    is_bulky: bool = False  # Whether it makes enough objects to bring on a full garbage collection.
     publish_interval_s: float | None = None
+
+    def warm_up(self) -> None:
+        """Before training starts, do what would make the first `send` slow. No network I/O."""
 
     def send(self, batch: Batch, timeout_s: float) -> None:
         """Return once the batch is safe there, or raise Retry, Blocked or Rejected."""

@@ -52,7 +52,7 @@ class HttpTransport:
             reply = self._pool.urlopen(
                 "POST",
                 self._url,
-                body=segment.gzipped(payload, 1) if self._endpoint.compress else payload,
+                body=segment.gzipped(payload) if self._endpoint.compress else payload,
                 headers=self._headers | headers,
                 timeout=self._endpoint.timeout_s or timeout_s,
                 retries=False,

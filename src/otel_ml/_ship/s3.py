@@ -29,7 +29,7 @@ def connect(url: SplitResult, latest: Latest) -> Destination:
 class S3(Destination):
     """An object is named after its content, so sending it again changes nothing."""
 
-    keeps_history = True
+    keeps_history = is_bulky = True
 
     def __init__(self, bucket: _aws_address.Bucket) -> None:
         self.name = _aws_address.with_options(bucket.uri, bucket.options)
@@ -40,16 +40,14 @@ class S3(Destination):
         self._uploaded: set[str] = set()
         self._sole_trials: dict[str, str | None] = {}  # None for a writer that has several.
 
+    def warm_up(self) -> None:
+        aws.rehearse(self._client, lambda: self._put("rehearsal", b""))
+
     def send(self, batch: Batch, timeout_s: float) -> None:
         for name, data in _objects(batch, self._sole_trials):
             if name not in self._uploaded:
                 with aws.obstacles():
-                    self._client.put_object(
-                        Bucket=self._bucket.name,
-                        Key=self._bucket.prefix + name,
-                        Body=segment.gzipped(data, 6),
-                        ContentType="application/gzip",
-                    )
+                    self._put(name, segment.gzipped(data, to_keep=True))
                 self._uploaded.add(name)
         self._uploaded.clear()
 
@@ -70,6 +68,14 @@ class S3(Destination):
 
     def close(self) -> None:
         self._client.close()
+
+    def _put(self, name: str, body: bytes) -> None:
+        self._client.put_object(
+            Bucket=self._bucket.name,
+            Key=self._bucket.prefix + name,
+            Body=body,
+            ContentType="application/gzip",
+        )
 
 
 @dataclass

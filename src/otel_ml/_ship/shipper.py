@@ -17,7 +17,7 @@ from otel_ml._secrets import scrub
 from otel_ml._ship.backlog import SegmentFile, find_journals, payloads
 from otel_ml._ship.cursor import Cursor
 from otel_ml._ship.destination import Batch, Blocked, Busy, Destination, Rejected, Retry, TooLarge
-from otel_ml._timing import begin_work
+from otel_ml._timing import begin_work, breathe
 
 SEND_TIMEOUT_S = 10.0
 FIRST_BACKOFF_S = 0.25
@@ -182,6 +182,7 @@ class Shipper:
                             self._send(Batch(signal, payload))
                     except DecodeError:
                         damaged(place.member, "what comes before is not valid OTLP")
+                    breathe()
                     cursor.advance(signal, place)
                     if len(payload) > most / 2:
                         self._between_batches(time.thread_time() - began)
