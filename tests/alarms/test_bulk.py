@@ -9,6 +9,7 @@ import tracemalloc
 import pytest
 
 from otel_ml._alarms import expression as e
+from otel_ml._alarms import monitor
 from otel_ml._alarms.monitor import Monitor
 from otel_ml._alarms.trigger import Trigger
 from otel_ml._alarms.verdicts import FALSE, TRUE, UNKNOWN
@@ -183,9 +184,10 @@ def stretches(rng, count):
 
 
 @pytest.mark.parametrize("seeds", SEEDS)
-def test_the_evaluator_agrees_with_the_plain_definitions(seeds):
+def test_the_evaluator_agrees_with_the_plain_definitions(seeds, monkeypatch):
     fired = 0
     for seed in seeds:
+        monkeypatch.setattr(monitor, "WALKED_ROWS", (1, 3, 64)[seed % 3])
         rng = random.Random(seed)
         when, for_s = condition(rng), rng.choice([0, 0, 0.05, 1])
         story, plain = Story(when, for_s), Plain(when, for_s)
@@ -231,7 +233,9 @@ def test_skipping_changes_nothing_among_trials_samples_and_late_records(seeds, m
 
     for seed in seeds:
         monkeypatch.setattr(Monitor, "_skip", counted)
+        monkeypatch.setattr(monitor, "WALKED_ROWS", (3, 64)[seed % 2])
         in_bulk = tell(seed)
+        monkeypatch.setattr(monitor, "WALKED_ROWS", 64)
         monkeypatch.setattr(Monitor, "_skip", lambda *arguments: False)
 
         assert in_bulk == tell(seed), seed

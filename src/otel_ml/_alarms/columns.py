@@ -1,12 +1,14 @@
-"""A block seen column by column, and cut by time."""
+"""A block seen column by column."""
 
-import bisect
+import dataclasses
 import functools
 import itertools
 import math
+from array import array
 from collections.abc import Iterator, Sequence
 
-from otel_ml._format.records import Block, Table
+from otel_ml._format.reblock import part, rising
+from otel_ml._format.records import Block
 
 STEP = "\0step"  # The column that holds the attempt's highest step so far.
 
@@ -44,9 +46,9 @@ class Columns:
     """Does each piece of work on a block once, for all alarms. Its times never go back."""
 
     def __init__(self, block: Block, top_step: int | None) -> None:
-        self.times, self.steps = _rising(block.times_ns.tolist()), block.steps.tolist()
+        self.times, self.steps = rising(block.times_ns.tolist()), block.steps.tolist()
         self.rank = block.subject.rank
-        self._tables, self._top_step = block.tables, top_step
+        self._block, self._tables, self._top_step = block, block.tables, top_step
         self._found: dict[str, Column | None] = {}
 
     def get(self, name: str) -> Column | None:
@@ -64,6 +66,17 @@ class Columns:
                 names.update(itertools.compress(itertools.cycle(table.names), flags))
         return names
 
+    @functools.cached_property
+    def halves(self) -> tuple["Columns", "Columns"]:
+        block = dataclasses.replace(self._block, times_ns=array("q", self.times))
+        first = Columns(part(block, 0, middle := len(self.times) // 2), self._top_step)
+        return first, Columns(part(block, middle, len(self.times)), first.top_step)
+
+    @property
+    def top_step(self) -> int:
+        """The attempt's highest step, once this block is in."""
+        return max(self.steps) if self._top_step is None else max(self._top_step, *self.steps)
+
     def points(self, names: set[str]) -> Iterator[tuple[int, str, float]]:
         """Row, name and value, for any number of names."""
         if STEP in names and (steps := self.get(STEP)):
@@ -80,32 +93,10 @@ class Columns:
         parts = [(t.rows, t.column(t.names.index(name))) for t in self._tables if name in t.names]
         if len(parts) < 2:
             return Column(self, parts[0][0], parts[0][1].tolist()) if parts else None
-        pairs = sorted(pair for part in parts for pair in zip(*part, strict=True))
+        pairs = sorted(pair for found in parts for pair in zip(*found, strict=True))
         return Column(self, [row for row, _ in pairs], [value for _, value in pairs])
 
     def _highest_steps(self) -> Column:
         # Validation is often reported by epoch, between training steps.
         before = self.steps[0] if self._top_step is None else self._top_step
-        return Column(self, range(len(self.steps)), _rising([before, *self.steps])[1:])
-
-
-def pieces(block: Block, span_ns: int) -> Iterator[Block]:
-    """The block in parts no longer than `span_ns`, so that it can be merged with others by time."""
-    if block.times_ns[-1] - block.times_ns[0] <= span_ns:
-        yield block
-        return
-    times, start = _rising(block.times_ns.tolist()), 0
-    while start < len(times):
-        end, tables = bisect.bisect_right(times, times[start] + span_ns), []
-        for names, rows, values in block.tables:
-            first, last = bisect.bisect_left(rows, start), bisect.bisect_left(rows, end)
-            if first < last:
-                part = values[first * len(names) : last * len(names)]
-                tables.append(Table(names, [row - start for row in rows[first:last]], part))
-        steps, moments = block.steps[start:end], block.times_ns[start:end]
-        yield Block(block.origin, block.subject, steps, moments, tables, block.seq)
-        start = end
-
-
-def _rising(numbers: list[int]) -> list[int]:
-    return numbers if numbers == sorted(numbers) else list(itertools.accumulate(numbers, max))
+        return Column(self, range(len(self.steps)), rising([before, *self.steps])[1:])

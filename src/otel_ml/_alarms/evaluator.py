@@ -214,8 +214,7 @@ class Evaluator:
             return
         columns = Columns(block, trial.top_step)
         trial.subject, trial.host = subject, block.origin.host
-        trial.seen, highest = max(trial.seen, block.time_ns), max(columns.steps)
-        trial.top_step = highest if trial.top_step is None else max(trial.top_step, highest)
+        trial.seen, trial.top_step = max(trial.seen, block.time_ns), columns.top_step
         for monitor in experiment.monitors:
             monitor.take_block(trial, columns)
             self._pause()

@@ -14,6 +14,7 @@ from otel_ml._alarms.actor import Actor, Controls, Firing, Outcome
 from otel_ml._alarms.evaluator import Evaluator
 from otel_ml._alarms.monitor import Change
 from otel_ml._alarms.rules import Alarm
+from otel_ml._format import reblock
 from otel_ml._format.records import TRIAL_START, Event, Record, Span
 from otel_ml._health import log
 from otel_ml._timing import Deadline, begin_work, breathe
@@ -24,7 +25,7 @@ if sys.platform != "win32":
 
 __all__ = ["Controls", "attach"]
 
-TICK_S = 0.25  # Waking, with cold caches, costs more than the rules do.
+TICK_S = 0.5  # Waking, with cold caches, costs more than the rules do.
 SLOWEST_TICK_S = 5.0
 IN_FLIGHT_S = 0.3  # From the inbox to the listeners.
 POLITE_S = 0.04  # As in the recorder: a burst must not outrun the alarms.
@@ -114,8 +115,7 @@ class _Live:
 
     def _tick(self, last: bool) -> None:
         horizon = self._horizon()
-        for _ in range(len(self._records)):
-            record = self._records.popleft()
+        for record in reblock.joined(self._records.popleft() for _ in range(len(self._records))):
             self._taken += getattr(record, "size", 0)
             if isinstance(record, Event) and record.name == TRIAL_START:
                 self._world_size = record.body.get("world_size") or 1

@@ -18,6 +18,7 @@ from otel_ml._alarms.verdicts import FALSE, TRUE, UNKNOWN
 from otel_ml._format.records import Samples
 
 MOST_NAMED = 10
+WALKED_ROWS = 64
 
 Reason = Literal["recovered", "ended", "restarted", "lost"]
 
@@ -146,10 +147,11 @@ class Monitor:
         case = self._cases[trial]
         scope, ended = case.scope, case.scope.ended
         scope.ended = False  # Values from a GPU can follow the end of their run.
-        if ended or not self._skip(case, block):
-            self._walk(case, block)
         if ended:
+            self._walk(case, block)
             self.end(trial, scope.now)
+        else:
+            self._take(case, block)
 
     def take_samples(self, trial: Trial | None, record: Samples, heard: set[Term]) -> None:
         """Without `trial`, the samples of the whole experiment; with it, the others."""
@@ -199,6 +201,18 @@ class Monitor:
     def _case(self, trial: Trial | None) -> _Case:
         own: list[Tracker] = [self._copies.get(t) or trackers.make(t) for t in self.rule.terms]
         return _Case(trial, Trigger(self.rule.alarm.for_s), Scope([*own, *self._tallies]))
+
+    def _take(self, case: _Case, block: Columns) -> None:
+        """Go step by step only where something may happen."""
+        if self._skip(case, block):
+            return
+        if len(block.times) <= WALKED_ROWS:
+            self._walk(case, block)
+            return
+        self._pause()
+        for half in block.halves:
+            self._pause()
+            self._take(case, half)
 
     def _skip(self, case: _Case, block: Columns) -> bool:
         """Take the block whole, if no order of its values could fire or clear anything."""

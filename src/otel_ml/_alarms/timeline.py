@@ -4,11 +4,11 @@ import collections
 import heapq
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from otel_ml._alarms import columns, expression, rules
+from otel_ml._alarms import expression, rules
 from otel_ml._alarms.evaluator import Evaluator, silences_s
 from otel_ml._alarms.monitor import Change
 from otel_ml._alarms.rules import Alarm
-from otel_ml._format import layout
+from otel_ml._format import layout, reblock
 from otel_ml._format.records import Block, Record, Span
 from otel_ml._read.feed import Feed
 from otel_ml._read.source import Entry, Source
@@ -86,7 +86,7 @@ class Timeline:
             return ()
         self.experiments.add(record.origin.experiment)
         self._spy(record)
-        parts = columns.pieces(record, self._tick) if isinstance(record, Block) else [record]
+        parts = reblock.pieces(record, self._tick) if isinstance(record, Block) else [record]
         return ((_start(part), part) for part in parts)
 
     def _pass_time(self, until: int) -> Iterator[Change]:
