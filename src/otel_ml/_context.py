@@ -79,7 +79,7 @@ class MetricsContext:
             copy = values.copy()
             # A plain loop is quicker here than any of the built-ins that would say the same.
             for value in copy.values():
-                if type(value) not in READY:
+                if type(value) is not float and type(value) not in READY:
                     break
             else:
                 count = len(copy)

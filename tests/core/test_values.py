@@ -39,6 +39,21 @@ def test_whatever_is_reported_is_read_back_in_order(tmp_path_factory, reports):
     assert ctx.stats()["reported"] == ctx.stats()["written"] == len(expected)
 
 
+@pytest.mark.parametrize(
+    ("odd", "group"),
+    [({"b": 2, "a": 1}, None), ({"a": 1}, None), ({"a": 1, "c": 2}, None), ({"a": 1, "b": 2}, "g")],
+)
+def test_one_odd_report_in_a_tight_loop_keeps_its_own_names(odd, group):
+    expected = []
+    with otel_ml.init() as ctx:
+        for step in range(3000):
+            values, under = (odd, group) if step % 700 == 50 else ({"a": step, "b": -0.5}, None)
+            ctx.report(values, step=step, group=under)
+            expected += [(f"{under}/{k}" if under else k, step, v) for k, v in values.items()]
+
+    assert points() == expected
+
+
 def test_numbers_of_every_kind_are_kept():
     kinds = {
         "f32": np.float32(1.5),

@@ -1,6 +1,8 @@
 """Reports, gathered into blocks."""
 
+import itertools
 import math
+import struct
 from array import array
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +15,7 @@ from otel_ml._write.params import encodable
 
 _Shape = tuple[Any, tuple[Any, ...]]  # A report's group and keys.
 _CACHED_KEYS = 200_000
+_WORTH_COMPARING = 8
 
 
 class _Draft:
@@ -46,6 +49,27 @@ class BlockBuilder:
         draft.steps.append(step)
         draft.times.append(time_ns)
 
+    def extend(self, reports: list[Report]) -> None:
+        """Like `add` for each, and quicker when they are alike, as those of a tight loop are."""
+        count, chain = len(reports), itertools.chain.from_iterable
+        if count >= _WORTH_COMPARING:
+            subjects, times, steps, groups, values = zip(*reports, strict=True)
+            # No dict has a key twice, so equal totals mean that each has the same keys.
+            if (
+                subjects.count(subjects[0]) == groups.count(groups[0]) == count
+                and list(chain(values)) == list(values[0]) * count
+            ):
+                self.add(reports[0])
+                draft = self._drafts[subjects[0]]
+                rows, cells = draft.tables[groups[0], tuple(values[0])]
+                rows += range(len(draft.steps), len(draft.steps) + count - 1)
+                cells += chain(map(dict.values, values[1:]))
+                draft.steps += steps[1:]
+                draft.times += times[1:]
+                return
+        for report in reports:
+            self.add(report)
+
     def seal(self) -> Iterator[Block]:
         drafts, self._drafts = self._drafts, {}
         for subject, draft in drafts.items():
@@ -63,8 +87,9 @@ class BlockBuilder:
             ]
             names = tuple(name for name in names if name is not None)
         try:
-            return Table(names, rows, array("d", values))
-        except OverflowError:
+            # `array` takes three times as long to convert a list itself.
+            return Table(names, rows, array("d", struct.pack(f"{len(values)}d", *values)))
+        except (OverflowError, struct.error):
             return Table(names, rows, array("d", map(_nearest_double, values)))
 
     def _name(self, shape: _Shape) -> tuple[str | None, ...]:

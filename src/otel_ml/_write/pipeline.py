@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from opentelemetry.context import Context
-from opentelemetry.exporter.otlp.proto.common.log_encoder import encode_logs
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.logs import LogRecord
 from opentelemetry.sdk import trace as sdk_trace
@@ -29,6 +28,7 @@ from otel_ml._health import Health
 from otel_ml._timing import breathe
 from otel_ml._version import __version__
 from otel_ml._write.journal import Journal, Tally
+from otel_ml._write.log_encoder import LogEncoder
 from otel_ml._write.params import clean
 
 _SCOPE = InstrumentationScope(wire.SCOPE, __version__)
@@ -46,7 +46,7 @@ _BATCHING: dict[str, Any] = {
     "schedule_delay_millis": 1e9,
     "export_timeout_millis": 30_000,
 }
-# OTel encodes a batch in one go with the GIL held. This much work takes about half a millisecond.
+# A batch is encoded in one go with the GIL held. This much work takes under half a millisecond.
 _BATCH_WORK = 200
 
 
@@ -79,7 +79,7 @@ class Pipeline:
         self._sink = _Sink(journal, health)
         self._logs = BatchLogRecordProcessor(_LogExporter(self._sink), **_BATCHING)
         self._spans = BatchSpanProcessor(_SpanExporter(self._sink), **_BATCHING)
-        self._journal, self._work = journal, 0
+        self._journal, self._work, self._has_spans = journal, 0, False
         if hasattr(os, "register_at_fork"):
             # Runs after OTel's own hooks, which restart both threads in every forked child.
             stop = weakref.WeakMethod(self._stop_processors)
@@ -92,6 +92,7 @@ class Pipeline:
             attributes.update(zip((wire.TRIAL, wire.RUN, wire.RANK), record.subject, strict=True))
         if isinstance(record, Span):
             self._spans.on_end(self._span(record, attributes))
+            self._has_spans = True
         else:
             self._sink.blocks += [record.size] if isinstance(record, Block) else []
             self._logs.on_emit(self._log(record, attributes))
@@ -104,7 +105,9 @@ class Pipeline:
             self._work = 0
             breathe()
             self._logs.force_flush()
-            self._spans.force_flush()
+            if self._has_spans:
+                self._has_spans = False
+                self._spans.force_flush()
 
     def close(self) -> None:
         self.flush()
@@ -186,10 +189,10 @@ class _Sink:
 
 class _LogExporter(LogRecordExporter):
     def __init__(self, sink: _Sink) -> None:
-        self._sink = sink
+        self._sink, self._encode = sink, LogEncoder()
 
     def export(self, batch: Sequence[ReadableLogRecord]) -> LogRecordExportResult:
-        self._sink.export("logs", encode_logs, batch)
+        self._sink.export("logs", self._encode, batch)
         return LogRecordExportResult.SUCCESS
 
     def force_flush(self, timeout_millis: float = 0, **_: Any) -> bool:

@@ -17,8 +17,9 @@ from otel_ml._write.journal import Journal
 from otel_ml._write.pipeline import Pipeline
 
 TICK_S = 0.1
-BLOCK_REPORTS = 256
-BLOCK_VALUES = 4096
+BLOCK_REPORTS = 1024
+BLOCK_VALUES = 8192
+SLICE_REPORTS = 128
 # Against a loop of pure Python, each pause costs the recorder 5 ms. Once a tick has taken this
 # long it stops pausing, or a burst would outrun it and a kill would lose more than promised.
 POLITE_S = 0.04
@@ -101,24 +102,36 @@ class Recorder:
         self._health.announce()
 
     def _drain(self) -> None:
-        items, add = self._inbox.items, self._builder.add
+        items = self._inbox.items
+        taken: list[Report] = []
         reports = values = 0
         # Only what is there now: a caller in a tight loop must not keep the tick from ending.
         for _ in range(len(items)):
             item: Any = items.popleft()
             if type(item) is not tuple:
+                self._take_reports(taken)
                 self._take_record(item)
                 continue
             if self._early or item[2] is None:
+                self._take_reports(taken)
                 self._place_timers(item)
             else:
-                add(item)
+                taken.append(item)
             reports, values = reports + 1, values + len(item[4])
             if reports >= BLOCK_REPORTS or values >= BLOCK_VALUES:
+                self._take_reports(taken)
                 self._free(values)
                 self._seal()
                 reports = values = 0
+            elif not reports % SLICE_REPORTS:
+                self._take_reports(taken)
+                breathe()
+        self._take_reports(taken)
         self._free(values)
+
+    def _take_reports(self, taken: list[Report]) -> None:
+        self._builder.extend(taken)
+        taken.clear()
 
     def _take_record(self, record: Record) -> None:
         self._free(RECORD_WEIGHT)
