@@ -5,7 +5,8 @@ median of five fresh processes, with the loggers taking turns. Burst: 20,000 rep
 pause; CPU is that of all threads, closing included. Loop: 3,000 steps of 1 ms of NumPy; the stretch
 is wall time over the steps' own CPU time, relative to the same loop with no logger. "All on" adds
 OTLP, S3, CloudWatch and five alarms. "Draining" starts the loop as the OTLP receiver comes back
-from an outage of 100,000 reports.
+from an outage of 100,000 reports. "Longer" is all on for 35,000 steps, which takes in the second
+uploads to S3 and CloudWatch.
 """
 
 import collections
@@ -32,6 +33,8 @@ def measure(logger, options, scratch, cloud):
         if "backlog" in options:
             receiver.otherwise = lambda *_: 200 if gate.exists() else (503, {"Retry-After": 1}, b"")
             return run(logger, "loop", scratch / "loop", steps=3000, gate=str(gate), **options)
+        if "steps" in options:
+            return run(logger, "loop", scratch / "loop", **options)
         found = run(logger, "burst", scratch / "burst", steps=20_000, **options)
         if logger == "stock_otel":
             found["kept"] = otel_ml.read(data).events().num_rows / 20_000
@@ -48,6 +51,7 @@ def main():
         "otel_ml": ("otel_ml", {}),
         "otel_ml, all on": ("otel_ml", {"alarms": True}),
         "otel_ml, draining": ("otel_ml", {"alarms": True, "backlog": 100_000}),
+        "otel_ml, longer": ("otel_ml", {"alarms": True, "steps": 35_000}),
         "trackio": ("trackio", {}),
         "stock OTel": ("stock_otel", {}),
     }
@@ -71,9 +75,8 @@ def main():
         ours, peer = median[label], median["trackio"]
         shared = (key for key in ("call_us", "cpu_us", "bytes", "worst_ms") if key in ours)
         print(f"trackio / {label}:", ", ".join(f"{k} {peer[k] / ours[k]:.1f}x" for k in shared))
-    print(
-        f"otel_ml / floor: call_us {median['otel_ml']['call_us'] / median['floor']['call_us']:.1f}x"
-    )
+        if "call_us" in ours:
+            print(f"{label} / floor: call_us {ours['call_us'] / median['floor']['call_us']:.1f}x")
 
 
 if __name__ == "__main__":
