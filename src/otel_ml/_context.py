@@ -83,8 +83,12 @@ class MetricsContext:
                     break
             else:
                 count = len(copy)
-                has_room = inbox.entered + count <= inbox.limit
-                if has_room and _LOWEST_STEP < step < _HIGHEST_STEP and not run.ended:
+                if (
+                    inbox.entered + count <= inbox.limit
+                    # The interpreter compares small integers more quickly.
+                    and ((step >= 0 and step < 10**9) or _LOWEST_STEP < step < _HIGHEST_STEP)
+                    and not run.ended
+                ):
                     inbox.entered += count
                     run.next_step = step + 1
                     inbox.items.append((self._subject, _now_ns(), step, group, copy))

@@ -75,7 +75,8 @@ class Columns:
     @property
     def top_step(self) -> int:
         """The attempt's highest step, once this block is in."""
-        return max(self.steps) if self._top_step is None else max(self._top_step, *self.steps)
+        highest = max(self.steps)
+        return highest if self._top_step is None else max(self._top_step, highest)
 
     def points(self, names: set[str]) -> Iterator[tuple[int, str, float]]:
         """Row, name and value, for any number of names."""

@@ -81,7 +81,10 @@ def _join(blocks: list[Block]) -> Block:
                 latest[table.names] = [], array("d")
                 tables.append(Table(table.names, *latest[table.names]))
             rows, values = latest[table.names]
-            rows += [row + offset for row in table.rows]
+            if len(table.rows) == len(block.steps):
+                rows += range(offset, offset + len(table.rows))
+            else:
+                rows += [row + offset for row in table.rows]
             values += table.values
         steps += block.steps
         times += block.times_ns

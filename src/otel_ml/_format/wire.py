@@ -1,5 +1,6 @@
 """The names under which records appear in OTLP, and the bodies of blocks and samples."""
 
+import functools
 import json
 import sys
 from array import array
@@ -45,9 +46,14 @@ def block_body(block: Block) -> dict[str, Any]:
         if plain:
             body["values"] = {name: list(table.column(i)) for i, name in enumerate(table.names)}
         else:
-            body.update(names=json.dumps(table.names), values=_pack(table.values))
+            body.update(names=_as_json(table.names), values=_pack(table.values))
         tables.append(body)
     return {"step": encode(block.steps), "time_ns": encode(block.times_ns), "tables": tables}
+
+
+@functools.lru_cache(maxsize=8)
+def _as_json(names: tuple[str, ...]) -> str:
+    return json.dumps(names)
 
 
 def parse_block(body: AnyValue) -> tuple["array[int]", "array[int]", list[Table]]:

@@ -16,7 +16,8 @@ from otel_ml._write.inbox import RECORD_WEIGHT, Inbox, Report
 from otel_ml._write.journal import Journal
 from otel_ml._write.pipeline import Pipeline
 
-TICK_S = 0.1
+# Each tick starts with cold caches. Half of the 250 ms that a kill may lose is left for the work.
+TICK_S = 0.125
 BLOCK_REPORTS = 1024
 BLOCK_VALUES = 8192
 SLICE_REPORTS = 128
