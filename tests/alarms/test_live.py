@@ -1,5 +1,6 @@
 """Alarms in `init`, and their actions."""
 
+import importlib.util
 import json
 import logging
 import math
@@ -17,6 +18,7 @@ from support import fake_nvml, wait_for
 from support.alarms import Hook, events
 
 DATA = "otel-ml-data"
+HAS_RAY = importlib.util.find_spec("ray") is not None
 HOSTILE = "<!channel> @here $(touch pwned) `id` \x1b[2J\né & {trial}"
 
 
@@ -175,8 +177,8 @@ def test_rules_come_from_the_variable_and_threads_end_with_the_run(tmp_path, mon
     [
         (["no-such-program"], "no program 'no-such-program'"),
         (["echo hello"], "one string for each argument"),
-        ("teardown_cluster:absent.yaml", "There is no file"),
-        ("stop_job", "ray job submit"),
+        ("teardown_cluster:absent.yaml", "There is no file" if HAS_RAY else "'ray' extra"),
+        ("stop_job", "ray job submit" if HAS_RAY else "'ray' extra"),
         ("env:ABSENT_HOOK", "Set the variable ABSENT_HOOK"),
         ("arn:aws:lambda:us-east-1:123456789012:function:f", "cloudwatch alarms"),
     ],
