@@ -41,12 +41,14 @@ def rehearse(client: Any, call: Callable[[], object]) -> None:
     """
 
     def answer(**_: Any) -> tuple[Any, dict[str, Any]]:
-        return types.SimpleNamespace(status_code=200), {}
+        return types.SimpleNamespace(status_code=200), {"ResponseMetadata": {"HTTPStatusCode": 200}}
 
     client.meta.events.register_last("before-call", answer)
-    with contextlib.suppress(*_aws.errors()):  # The first real call reports it.
-        call()
-    client.meta.events.unregister("before-call", answer)
+    try:
+        with contextlib.suppress(Exception):  # The first real call reports it.
+            call()
+    finally:  # Left in place, it would pass every upload off as done.
+        client.meta.events.unregister("before-call", answer)
 
 
 def _insist_on_aws(response_dict: dict[str, Any], **_: Any) -> None:

@@ -1,6 +1,7 @@
 """All the destinations of one folder of journals."""
 
 import codecs
+import functools
 import gc
 import shlex
 from collections.abc import Callable, Sequence
@@ -39,8 +40,7 @@ class Delivery:
         latest = Latest()
         destinations = registry.open_all(send_to, latest)
         if not from_disk:
-            with health.guard("Preparing the destinations"):
-                _warm_up(destinations)
+            _warm_up(destinations)
         self._shippers = [
             Shipper(d, root, health, lambda: self.produced(), gentle=not from_disk)
             for d in destinations
@@ -143,7 +143,12 @@ def _warm_up(destinations: list[Destination]) -> None:
     if destinations:
         codecs.lookup("idna")  # The first connection would import it.
     if gc.isenabled() and any(destination.is_bulky for destination in destinations):
-        gc.collect()
+        _collect_once()
+
+
+@functools.cache  # It takes as long as the user's heap is large, and a sweep calls `init` often.
+def _collect_once() -> None:
+    gc.collect()
 
 
 def _size(count: int) -> str:
