@@ -9,6 +9,18 @@ from support.alarms import Story, block
 NAN = math.nan
 
 
+@pytest.mark.parametrize(("busy", "fires"), [((0, 0, 4, 4), False), ((4, 4, 0, 0), True)])
+def test_a_reported_cluster_figure_takes_effect_at_its_place_in_a_block(busy, fires):
+    story = Story('last("loss") > 5 and last("cluster.busy") < 1')
+    subject = story.start(0)
+    story.report(0, subject, **{"loss": 1, "cluster.busy": busy[0]})
+    rows = enumerate(zip((1, 1, 1, 9), busy, strict=True), 1)
+
+    story.observe(block(subject, [(n, n, {"loss": a, "cluster.busy": b}) for n, (a, b) in rows]))
+
+    assert story.log == [(4, "t", "firing")] * fires
+
+
 def test_a_one_step_spike_inside_a_block_fires_and_clears():
     story = Story('last("loss") > 10')
     reports = [(n / 1000, n, {"loss": 50.0 if n == 137 else 1.0}) for n in range(256)]

@@ -1,6 +1,7 @@
 """Records in, firings and clearings out. It reads no clock and does no I/O."""
 
 import difflib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from otel_ml._alarms.expression import Compare, Number, Term
 from otel_ml._alarms.monitor import Change, Monitor, Rule
 from otel_ml._alarms.roster import Trial
 from otel_ml._alarms.rules import Alarm
+from otel_ml._format import reblock
 from otel_ml._format.records import (
     TRIAL_END,
     TRIAL_HEARTBEAT,
@@ -77,7 +79,8 @@ class Evaluator:
 
     def observe(self, record: Record) -> list[Change]:
         if isinstance(record, Block):
-            self._take_block(record)
+            for part in self._cut_at_readings(record):
+                self._take_block(part)
         elif isinstance(record, Samples):
             self._take_samples(record)
         elif isinstance(record, Event) and record.subject and record.subject.run:
@@ -204,6 +207,13 @@ class Evaluator:
         del experiment.trials[trial.name]
         experiment.running.pop(trial, None)
         experiment.ended.pop(trial, None)
+
+    def _cut_at_readings(self, block: Block) -> Iterator[Block]:
+        """A cluster figure that the script reports must be in before the steps that follow it."""
+        tables = (table for table in block.tables if not self._shared.isdisjoint(table.names))
+        ends = {row + 1 for table in tables for row in table.rows} if self._shared else ()
+        for start, end in itertools.pairwise(sorted({0, *ends, len(block.steps)})):
+            yield block if end - start == len(block.steps) else reblock.part(block, start, end)
 
     def _take_block(self, block: Block) -> None:
         experiment, subject = self._experiment(block), block.subject
