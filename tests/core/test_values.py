@@ -54,6 +54,14 @@ def test_one_odd_report_in_a_tight_loop_keeps_its_own_names(odd, group):
     assert points() == expected
 
 
+def test_keys_that_cannot_be_compared_cost_nothing():
+    with otel_ml.init() as ctx:
+        for step in range(200):
+            ctx.report({(0, 1) if step % 2 else np.int64(0): step})
+
+    assert [value for _, _, value in points()] == list(range(200))
+
+
 def test_numbers_of_every_kind_are_kept():
     kinds = {
         "f32": np.float32(1.5),

@@ -4,7 +4,7 @@ import itertools
 import math
 import struct
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from otel_ml import _limits
@@ -51,19 +51,14 @@ class BlockBuilder:
 
     def extend(self, reports: list[Report]) -> None:
         """Like `add` for each, and quicker when they are alike, as those of a tight loop are."""
-        count, chain = len(reports), itertools.chain.from_iterable
-        if count >= _WORTH_COMPARING:
+        if len(reports) >= _WORTH_COMPARING:
             subjects, times, steps, groups, values = zip(*reports, strict=True)
-            # No dict has a key twice, so equal totals mean that each has the same keys.
-            if (
-                subjects.count(subjects[0]) == groups.count(groups[0]) == count
-                and list(chain(values)) == list(values[0]) * count
-            ):
+            if _are_alike(subjects, groups, values):
                 self.add(reports[0])
                 draft = self._drafts[subjects[0]]
                 rows, cells = draft.tables[groups[0], tuple(values[0])]
-                rows += range(len(draft.steps), len(draft.steps) + count - 1)
-                cells += chain(map(dict.values, values[1:]))
+                rows += range(len(draft.steps), len(draft.steps) + len(reports) - 1)
+                cells += itertools.chain.from_iterable(map(dict.values, values[1:]))
                 draft.steps += steps[1:]
                 draft.times += times[1:]
                 return
@@ -124,6 +119,18 @@ class BlockBuilder:
             most = _limits.METRIC_NAMES_PER_WRITER
             return f"a process records at most {most} metric names; keep steps and ids out of them"
         return None
+
+
+def _are_alike(
+    subjects: Sequence[Subject], groups: Sequence[Any], values: Sequence[dict[Any, Any]]
+) -> bool:
+    count, keys = len(values), itertools.chain.from_iterable(values)
+    try:
+        one_source = subjects.count(subjects[0]) == groups.count(groups[0]) == count
+        # No dict has a key twice, so equal totals mean that each has the same keys.
+        return one_source and list(keys) == list(values[0]) * count
+    except Exception:  # Keys are the user's, and some cannot be compared.
+        return False
 
 
 def _text(prefix: str, key: object) -> str:
