@@ -72,7 +72,7 @@ def init(
         "modes": {encodable(str(k)): mode for k, mode in _settings.modes(modes).items()},
     }
     own = {"params": check_params(_settings.mapping("params", params)), "unnamed": trial is None}
-    rank = number("rank", rank, _first(ray.rank, job.rank))
+    rank = number("rank", rank, _first(ray.rank, job.rank), below=2**63)
     interval_s = number("sample_interval_s", sample_interval_s, 2.0)
     strict = _settings.flag("strict", strict)
     handle_sigterm = _settings.flag("handle_sigterm", handle_sigterm)

@@ -28,16 +28,19 @@ def _refuse(name: str, wanted: str, value: object) -> ConfigError:
     return ConfigError(f"{name} (or {_variable(name)}) must be {wanted}, not {value!r:.80}.")
 
 
-def number(name: str, given: Any, default: _Number, *, least: float = 0) -> _Number:
+def number(
+    name: str, given: Any, default: _Number, *, least: float = 0, below: float = math.inf
+) -> _Number:
     if (value := setting(name, given)) is None:
         return default
     try:
-        if isinstance(value, str | numbers.Real) and least <= float(value) < math.inf:
+        if isinstance(value, str | numbers.Real) and least <= float(value) < below:
             return type(default)(value)  # type: ignore[arg-type]
     except ValueError:
         pass
     kind = "a whole number" if isinstance(default, int) else "a number"
-    raise _refuse(name, f"{kind} of at least {least:g}", value)
+    limit = f" and under {below:g}" if below < math.inf else ""
+    raise _refuse(name, f"{kind} of at least {least:g}{limit}", value)
 
 
 def flag(name: str, given: Any) -> bool:

@@ -257,6 +257,7 @@ def test_variables_stand_in_for_arguments(monkeypatch, receiver, column):
         ({"params": 3}, "dict"),
         ({"params": {"data": list(range(10**6))}}, "1 MiB"),
         ({"close_timeout_s": -1}, "at least 0"),
+        ({"rank": 2**70}, "and under"),
         ({"queue_size": "many"}, "whole number"),
         ({"modes": {"a": "up"}}, '"min" or "max"'),
         ({"strict": "perhaps"}, "true or false"),
