@@ -77,7 +77,7 @@ class Destination:
     publish_interval_s: float | None = None
 
     def warm_up(self) -> None:
-        """Before training starts, do what would make the first `send` slow. No I/O; never raises."""
+        """Before training starts, do what would slow the first `send`. No I/O; never raises."""
 
     def send(self, batch: Batch, timeout_s: float) -> None:
         """Return once the batch is safe there, or raise Retry, Blocked or Rejected."""
