@@ -1,9 +1,9 @@
-"""A long run at 10 steps a second: one small block of ten values per step.
+"""A long run: one small block of ten values per step.
 
 At 100,000 steps the blocks go through the real recorder, ticked as fast as it will go, and
 resident memory is read after each tenth. One metric is then read in a fresh process, first with no
-cache and then again, beside trackio. Pass --full to add three days' worth (2,592,000 blocks), which
-go straight to the batch processors and the journal, and take about a quarter of an hour.
+cache and then again, beside trackio. Pass --full to add three days at 10 steps a second (2,592,000
+blocks), which go straight to the batch processors and the journal, in about a quarter of an hour.
 """
 
 import itertools
