@@ -246,3 +246,21 @@ def test_ranks_that_lightning_starts_divide_the_gpus(script, tmp_path):
 
     assert series("hw.power") == {(0, uuid(0)), (1, uuid(1))}
     assert series("system.memory.usage") == {(0, None)}
+
+
+@pytest.mark.parametrize("recipe", [{}, {"RANK": "7", "WORLD_SIZE": "8"}])
+@pytest.mark.parametrize(
+    ("layout", "node", "cards"),
+    [("7,1", 1, [0, 1, 2, 3]), ("3(x2),2", 2, [0, 2]), ("4,2(x2)", 2, [0, 2])],
+)
+def test_a_slurm_node_with_fewer_tasks_divides_its_gpus_by_its_own_count(
+    monkeypatch, recipe, layout, node, cards
+):
+    fake_nvml.install(monkeypatch, machine(4))
+    slurm = {"JOB_ID": 7, "STEP_ID": 0, "PROCID": 7, "LOCALID": 0, "STEP_NUM_TASKS": 8}
+    for name, value in (slurm | {"STEP_TASKS_PER_NODE": layout, "NODEID": node}).items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    for name, value in recipe.items():
+        monkeypatch.setenv(name, value)
+
+    assert set(power_by_gpu(len(cards))) == {uuid(card) for card in cards}

@@ -3,6 +3,7 @@
 import hashlib
 import multiprocessing
 import os
+import re
 from dataclasses import dataclass
 
 import psutil
@@ -27,8 +28,7 @@ def detect() -> Launch:
 
 
 def _number(*names: str, default: int = 0) -> int:
-    # Slurm writes a count that repeats as "4(x2)", and unequal ones as "4,3".
-    texts = (os.environ.get(name, "").split("(")[0].split(",")[0] for name in names)
+    texts = (os.environ.get(name, "") for name in names)
     return next((int(text) for text in texts if text.isdecimal()), default)
 
 
@@ -46,7 +46,7 @@ def _torch() -> Launch | None:
     if "RANK" not in env or "WORLD_SIZE" not in env:
         return None
     world_size = _number("WORLD_SIZE", default=1)
-    local_size = _number("LOCAL_WORLD_SIZE", "SLURM_STEP_TASKS_PER_NODE", default=1)
+    local_size = _number("LOCAL_WORLD_SIZE") or _slurm_local_size() or 1
     run_id = env.get("TORCHELASTIC_RUN_ID", "none")
     if run_id != "none":
         job = f"torchrun-{run_id[:36]}"
@@ -78,6 +78,17 @@ def _slurm_job() -> str:
     return f"slurm-{os.environ['SLURM_JOB_ID']}.{os.environ.get('SLURM_STEP_ID', 0)}"
 
 
+def _slurm_local_size() -> int:
+    """The step's tasks on this node, or 0. "4(x2),3" is two nodes of four, then one of three."""
+    node = _number("SLURM_NODEID")
+    layout = os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
+    for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", layout):
+        node -= int(nodes or 1)
+        if node < 0:
+            return int(tasks)
+    return 0
+
+
 def _slurm() -> Launch | None:
     size = _number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", default=1)
     if "SLURM_JOB_ID" not in os.environ or "SLURM_PROCID" not in os.environ or size < 2:
@@ -85,7 +96,7 @@ def _slurm() -> Launch | None:
     # The batch script itself sees SLURM_NTASKS too, but is no rank of a step.
     if "SLURM_STEP_ID" not in os.environ and os.environ.get("ENVIRONMENT") == "BATCH":
         return None
-    local_size = _number("SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE", default=1)
+    local_size = _slurm_local_size() or _number("SLURM_NTASKS_PER_NODE", default=1)
     job = _slurm_job()
     key = f"{job}/{_number('SLURM_RESTART_COUNT')}"
     return Launch(_number("SLURM_PROCID"), size, _number("SLURM_LOCALID"), local_size, job, key)
