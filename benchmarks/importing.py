@@ -13,7 +13,7 @@ from pathlib import Path
 import tensorboardX
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from otel_ml._importing.importer import Importer
+from otel_ml._convert.importing.importer import Importer
 
 
 def cpu_s(work):

@@ -17,11 +17,11 @@ import psutil
 
 import otel_ml
 from benchmarks._subjects import reports, run
-from otel_ml._format.records import Subject
-from otel_ml._health import Health
-from otel_ml._write.blocks import BlockBuilder
-from otel_ml._write.journal import Journal
-from otel_ml._write.pipeline import Pipeline, new_origin
+from otel_ml._base.health import Health
+from otel_ml._model.records import RunKey
+from otel_ml._record.blocks import BlockBuilder
+from otel_ml._record.journal import Journal
+from otel_ml._record.pipeline import Pipeline, new_origin
 
 
 def resident_mb():
@@ -44,7 +44,7 @@ def through_the_recorder(folder, steps):
 def straight_to_the_journal(folder, steps):
     origin, health, start_ns = new_origin("bench"), Health(), time.time_ns() - steps * 10**8
     pipeline = Pipeline(origin, Journal(folder / origin.writer, health), health)
-    builder, subject = BlockBuilder(origin, health), Subject("t", "1" * 16, 0)
+    builder, subject = BlockBuilder(origin, health), RunKey("t", "1" * 16, 0)
     for step, values in itertools.islice(reports(), steps):
         builder.add((subject, start_ns + step * 10**8, step, None, values))
         pipeline.write(*builder.seal())

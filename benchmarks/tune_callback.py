@@ -25,7 +25,7 @@ SAMPLE_INTERVAL_S = 5
 def hook_costs(folder, count, rounds):
     from ray.tune.logger import CSVLoggerCallback
 
-    from otel_ml._write.writer import live_writers
+    from otel_ml._record.writer import live_writers
     from otel_ml.integrations.ray import TuneCallback
 
     loggers = {"csv": CSVLoggerCallback(), "ours": TuneCallback(status_interval_s=0)}
@@ -57,11 +57,11 @@ def hook_costs(folder, count, rounds):
 
 def relay_cost(folder, count, send_to):
     """CPU seconds for one node's one reading."""
-    from otel_ml._format.records import Sample
+    from otel_ml._model.records import Sample
+    from otel_ml._ray.relay import Relay
+    from otel_ml._record.writer import Options, Writer
     from otel_ml._ship.backlog import find_journals, payloads
     from otel_ml._ship.cursor import Place
-    from otel_ml._write.writer import Options, Writer
-    from otel_ml.integrations.ray._relay import Relay
 
     node = Writer(Options("sweep", pathlib.Path(folder, "node")))
     about = [{"hw.id": f"GPU-{n:036}", "hw.name": "H100", "hw.type": "gpu"} for n in range(8)]

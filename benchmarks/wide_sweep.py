@@ -17,22 +17,13 @@ from array import array
 from typing import NamedTuple
 from unittest import mock
 
+from otel_ml._base.health import Health
 from otel_ml._format import layout
-from otel_ml._format.records import (
-    HEALTH,
-    TRIAL_END,
-    TRIAL_START,
-    Block,
-    Event,
-    Span,
-    Subject,
-    Table,
-)
-from otel_ml._health import Health
+from otel_ml._model.records import HEALTH, TRIAL_END, TRIAL_START, Block, Event, RunKey, Span, Table
 from otel_ml._read.cache import StoredPart
 from otel_ml._read.files import FileReader
-from otel_ml._write.journal import Journal
-from otel_ml._write.pipeline import Pipeline, new_origin
+from otel_ml._record.journal import Journal
+from otel_ml._record.pipeline import Pipeline, new_origin
 from support import terminal
 from support.aws import Aws
 
@@ -52,7 +43,7 @@ class Work(NamedTuple):
 def write_trial(folder, number, steps):
     origin, health, noise = new_origin("sweep"), Health(), random.Random(number)
     journal = Journal(folder / layout.folder("experiment", "sweep") / origin.writer, health)
-    pipeline, subject = Pipeline(origin, journal, health), Subject(f"t{number}", origin.writer, 0)
+    pipeline, subject = Pipeline(origin, journal, health), RunKey(f"t{number}", origin.writer, 0)
     start = time.time_ns() - 3600 * 10**9
     end = start + steps * 10**8
     pipeline.write(Event(origin, subject, start, TRIAL_START, {"params": {"lr": noise.random()}}))

@@ -1,12 +1,12 @@
 # The frameworks have an environment of their own, because they are large.
 FRAMEWORKS := build/frameworks
-FRAMEWORK_PINS := tests/frameworks/constraints.txt
+FRAMEWORK_PINS := tests/integrations/constraints.txt
 TORCH_VERSION = $(shell sed -n 's/^torch==//p' $(FRAMEWORK_PINS))
 
 .PHONY: test-frameworks
 
 test-frameworks: $(FRAMEWORKS)/ready
-	TEST_FRAMEWORKS=1 $(FRAMEWORKS)/bin/python -m pytest tests/frameworks
+	TEST_FRAMEWORKS=1 $(FRAMEWORKS)/bin/python -m pytest tests/integrations
 
 # conda-forge has a torch without CUDA, which saves gigabytes. To run the GPU tests, make the
 # environment first: python3 -m venv build/frameworks

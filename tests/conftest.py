@@ -1,11 +1,15 @@
+import contextlib
 import logging
 import os
+import pathlib
 import subprocess
 import sys
 import textwrap
 
 import pytest
 
+import otel_ml
+from otel_ml._record.writer import Options, Writer
 from support import loopback
 
 pytest_plugins = ["pytester"]
@@ -69,3 +73,42 @@ def script(tmp_path):
     for child in children:
         child.kill()
         child.wait()
+
+
+@pytest.fixture
+def receiver(tmp_path):
+    from support.otlp import HttpReceiver
+
+    with HttpReceiver(tmp_path / "received") as server:
+        yield server
+
+
+@pytest.fixture
+def column():
+    """One column of one table of the default archive, or of another."""
+
+    def get(table, name, *names, archive=None):
+        return getattr(otel_ml.read(archive), table)(*names)[name].to_pylist()
+
+    return get
+
+
+@pytest.fixture
+def said(caplog):
+    """The warnings so far that contain some text."""
+    return lambda text="": [r.getMessage() for r in caplog.records if text in r.getMessage()]
+
+
+@pytest.fixture
+def journal():
+    """A writer into the folder `data`, for records with times of the test's choice."""
+
+    @contextlib.contextmanager
+    def start(experiment="exp"):
+        writer = Writer(Options(experiment, pathlib.Path("data").absolute(), close_timeout_s=120))
+        try:
+            yield writer
+        finally:
+            writer.close()
+
+    return start

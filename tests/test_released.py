@@ -8,17 +8,19 @@ import importlib
 import inspect
 import json
 import math
+import pickle
 import pkgutil
 import shutil
 
+import pytest
 import typer.main
 
 import otel_ml
 from otel_ml._cli import app
-from support import ROOT
+from support import ROOT, wait_for
 
 DATA = ROOT / "tests/data"
-# These import their frameworks, and tests/frameworks calls them.
+# These import their frameworks, and tests/integrations calls them.
 ADAPTERS = {f"otel_ml.integrations.{name}" for name in ("huggingface", "keras", "lightning")}
 
 
@@ -82,6 +84,25 @@ def test_a_checkpoint_of_format_1_is_restored(tmp_path):
         last = ctx.latest_checkpoint()
         assert (last.step, last.metrics) == (4, {"loss": 0.25})
         assert (last.path / "weights.txt").read_text() == "1 2 3"
+
+
+def test_pickles_of_the_first_release_load():
+    """Ray Tune stores its callbacks, the trainable and its config as pickles."""
+    pytest.importorskip("ray")
+    from otel_ml.integrations import ray
+
+    found = pickle.loads((DATA / "objects-v1.pickle").read_bytes())
+
+    assert found["public"] == {name: getattr(otel_ml, name) for name in found["public"]}
+    assert len(found["public"]) == 12
+    assert found["cluster_status"] is ray.cluster_status
+    assert found["status"] == ray.ClusterStatus.from_dict(found["status"].to_dict())
+    assert [node.id for node in found["status"].nodes] == ["a"]
+    assert found["checkpoints"] == otel_ml.Checkpoints("store", keep=2, by="acc")
+    assert (type(found["tune"]), type(found["train"])) == (ray.TuneCallback, ray.TrainCallback)
+    with otel_ml.init(alarms=[found["alarm"]]) as ctx:
+        ctx.report({"loss": 9})
+        wait_for(lambda: ctx.should_stop)
 
 
 def plain(column):

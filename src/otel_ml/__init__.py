@@ -8,15 +8,16 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from otel_ml._errors import ArchiveError, CheckpointError, ConfigError, Error, TelemetryError
+from otel_ml._base.errors import ArchiveError, CheckpointError, ConfigError, Error, TelemetryError
+from otel_ml._base.moved import register_moved_modules as _register_moved_modules
 from otel_ml._version import __version__
 
 if TYPE_CHECKING:
-    from otel_ml._alarms.rules import Alarm
+    from otel_ml._alarms.language.rules import Alarm
+    from otel_ml._api.archive import Archive, read
+    from otel_ml._api.context import MetricsContext
+    from otel_ml._api.init import init
     from otel_ml._checkpoints.store import Checkpoint, Checkpoints
-    from otel_ml._context import MetricsContext
-    from otel_ml._init import init
-    from otel_ml._read.archive import Archive, read
 
 __all__ = [
     "Alarm",
@@ -34,15 +35,17 @@ __all__ = [
     "read",
 ]
 
+_register_moved_modules()
+
 # Loaded on first use: a training process needs no Arrow, and a reader no OTel SDK.
 _HOMES = {
-    "Alarm": "_alarms.rules",
-    "Archive": "_read.archive",
+    "Alarm": "_alarms.language.rules",
+    "Archive": "_api.archive",
     "Checkpoint": "_checkpoints.store",
     "Checkpoints": "_checkpoints.store",
-    "MetricsContext": "_context",
-    "init": "_init",
-    "read": "_read.archive",
+    "MetricsContext": "_api.context",
+    "init": "_api.init",
+    "read": "_api.archive",
 }
 
 if not TYPE_CHECKING:

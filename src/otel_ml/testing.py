@@ -18,10 +18,10 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 import otel_ml
-from otel_ml._write.writer import Writer, live_writers
+from otel_ml._record.writer import Writer, live_writers
 
 if TYPE_CHECKING:
-    from otel_ml._read.archive import Archive
+    from otel_ml._api.archive import Archive
 
 __all__ = ["Recorded", "recorded"]
 

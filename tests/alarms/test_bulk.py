@@ -8,11 +8,11 @@ import tracemalloc
 
 import pytest
 
-from otel_ml._alarms import expression as e
-from otel_ml._alarms import monitor
-from otel_ml._alarms.monitor import Monitor
-from otel_ml._alarms.trigger import Trigger
-from otel_ml._alarms.verdicts import FALSE, TRUE, UNKNOWN
+from otel_ml._alarms.engine import monitor
+from otel_ml._alarms.engine.monitor import Monitor
+from otel_ml._alarms.engine.trigger import Trigger
+from otel_ml._alarms.engine.verdicts import FALSE, TRUE, UNKNOWN
+from otel_ml._alarms.language import expression as e
 from support.alarms import Story, block, ns
 
 SEEDS = [range(200), pytest.param(range(200, 10_000), marks=pytest.mark.soak)]

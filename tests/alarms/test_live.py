@@ -13,7 +13,7 @@ import pytest
 
 import otel_ml
 from otel_ml import Alarm, ConfigError
-from otel_ml._write.journal import Journal
+from otel_ml._record.journal import Journal
 from support import fake_nvml, wait_for
 from support.alarms import Hook, events
 

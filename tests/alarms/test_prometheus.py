@@ -10,19 +10,19 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import otel_ml
 from otel_ml import Alarm
-from otel_ml._alarms import prometheus
-from otel_ml._alarms.evaluator import Evaluator
-from otel_ml._format.instruments import INSTRUMENTS
-from otel_ml._format.records import (
+from otel_ml._alarms.engine.evaluator import Evaluator
+from otel_ml._alarms.translators import prometheus
+from otel_ml._destinations import latest
+from otel_ml._model.instruments import INSTRUMENTS
+from otel_ml._model.records import (
     TRIAL_END,
     TRIAL_HEARTBEAT,
     TRIAL_START,
     Event,
+    RunKey,
     Sample,
     Samples,
-    Subject,
 )
-from otel_ml._ship import latest
 from support import free_port, need, stack, terminal, wait_for
 from support.alarms import EPOCH_S, ORIGIN, block, ns
 
@@ -89,7 +89,7 @@ def history(rng):
                 ODD: drift((trial, ODD), [0, 1]),
             }
             for rank in range(2):
-                subject, over = Subject(trial, f"{trial}{rank}", rank), turn - turns[trial]
+                subject, over = RunKey(trial, f"{trial}{rank}", rank), turn - turns[trial]
                 if not turn:
                     records.append(Event(ORIGIN, subject, ns(at), TRIAL_START, {}))
                 if fate == "finishes" and over == 0:
@@ -107,7 +107,7 @@ def history(rng):
 
 def case(seed, monkeypatch):
     """What the real gauges export at each scrape, and which alarms the evaluator has on."""
-    gauges, evaluator, series, checks = latest.Latest(), Evaluator(ALARMS), {}, []
+    gauges, evaluator, series, checks = latest.LatestValues(), Evaluator(ALARMS), {}, []
     for turn, (at, records) in enumerate(history(random.Random(seed))):
         monkeypatch.setattr(latest.time, "time_ns", lambda at=at: ns(at + 0.001))
         for record in records:
@@ -192,7 +192,7 @@ def test_the_series_are_those_that_a_job_exports():
 
 def test_a_real_prometheus_sees_a_nan_between_two_scrapes(tmp_path):
     address, alarm = f"127.0.0.1:{free_port()}", Alarm("nan", "nonfinite()")
-    query = prometheus._Translation(alarm).alert()
+    query = prometheus._PromQlBuilder(alarm).alert()
     with (
         otel_ml.init("exp", "t", send_to=f"prometheus://{address}", sample_interval_s=0) as ctx,
         stack.Prometheus(tmp_path / "prometheus", address) as server,

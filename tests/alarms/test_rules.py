@@ -9,7 +9,8 @@ import sys
 import pytest
 
 from otel_ml import Alarm, ConfigError
-from otel_ml._alarms import expression, prometheus, rules
+from otel_ml._alarms.language import expression, rules
+from otel_ml._alarms.translators import prometheus
 from support import ROOT
 from support.alarms import Story
 

@@ -12,9 +12,9 @@ import time
 import pytest
 
 import otel_ml
-from otel_ml._alarms import timeline
+from otel_ml._alarms.engine import player
 from otel_ml._alarms.watcher import Watcher
-from otel_ml._errors import ArchiveError
+from otel_ml._base.errors import ArchiveError
 from otel_ml._read.source import Folder
 from support import terminal, wait_for
 from support.alarms import Hook, events
@@ -249,7 +249,7 @@ def past():
 
 @pytest.mark.parametrize("eager_bytes", [0, 1 << 30])
 def test_replay_shows_when_rules_would_have_fired(rules, past, tmp_path, monkeypatch, eager_bytes):
-    monkeypatch.setattr(timeline, "EAGER_BYTES", eager_bytes)
+    monkeypatch.setattr(player, "EAGER_BYTES", eager_bytes)
     rules(
         "stop_experiment",
         ["touch", "acted"],
@@ -299,7 +299,7 @@ def test_a_read_that_fails_part_way_loses_nothing(rules, past, tmp_path, failing
             return super().read(key, offset)
 
     alarm = otel_ml.Alarm("a", 'last("loss") > 10 and last("cluster.tasks.scheduled") > 0')
-    line = timeline.Timeline(Flaky(tmp_path / "data"), [alarm])
+    line = player.ArchivePlayer(Flaky(tmp_path / "data"), [alarm])
 
     with pytest.raises(ArchiveError):
         list(line.changes(time.time_ns()))

@@ -12,7 +12,7 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 
 import otel_ml
-from otel_ml._ship import latest
+from otel_ml._destinations import latest
 from support import fake_nvml, free_port, wait_for
 from support.stack import Prometheus, scrape
 from support.training import assert_complete, loss_at, train

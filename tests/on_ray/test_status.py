@@ -9,11 +9,11 @@ import time
 
 import pytest
 
-from otel_ml._cluster import replies
-from otel_ml._cluster.snapshot import STATUS_EVENT, Demand, Failure, Node, PendingNode, Usage
-from otel_ml._format.records import Event
-from otel_ml._write.params import clean
-from otel_ml._write.writer import Options, Writer
+from otel_ml._model.cluster import STATUS_EVENT, Demand, Failure, Node, PendingNode, Usage
+from otel_ml._model.params import clean
+from otel_ml._model.records import Event
+from otel_ml._ray import replies
+from otel_ml._record.writer import Options, Writer
 from otel_ml.integrations.ray import ClusterStatus
 from support import cli, free_port, terminal
 

@@ -23,7 +23,7 @@ def callback(**options):
 
 def footprint():
     """Our threads, and the bytes that our own lines have allocated and still hold."""
-    from otel_ml._write.writer import live_writers
+    from otel_ml._record.writer import live_writers
 
     for writer in live_writers():
         writer.flush(60)

@@ -6,9 +6,9 @@ import threading
 from array import array
 
 import otel_ml
-from otel_ml._alarms.evaluator import Evaluator
-from otel_ml._format import records
-from otel_ml._format.records import Block, Event, Origin, Sample, Samples, Subject, Table
+from otel_ml._alarms.engine.evaluator import Evaluator
+from otel_ml._model import records
+from otel_ml._model.records import Block, Event, Origin, RunKey, Sample, Samples, Table
 
 EPOCH_S = 1_750_000_020
 ORIGIN = Origin("exp", "writer", "node-0")
@@ -51,7 +51,7 @@ class Story:
             self.changes += self.evaluator.advance(ns(at))
 
     def start(self, at, trial="t", rank=0, run=None, **facts):
-        subject = Subject(trial, run or f"{trial}-{rank}", rank)
+        subject = RunKey(trial, run or f"{trial}-{rank}", rank)
         self.observe(Event(ORIGIN, subject, ns(at), records.TRIAL_START, facts))
         return subject
 

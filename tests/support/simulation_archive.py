@@ -8,11 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from otel_ml._format import layout, records, wire
-from otel_ml._format.records import Block, Event, Sample, Samples, Span, Subject, Table
-from otel_ml._health import Health
-from otel_ml._write.journal import Journal
-from otel_ml._write.pipeline import Pipeline, new_origin
+from otel_ml._base.health import Health
+from otel_ml._format import layout, wire
+from otel_ml._model import records
+from otel_ml._model.records import Block, Event, RunKey, Sample, Samples, Span, Table
+from otel_ml._record.journal import Journal
+from otel_ml._record.pipeline import Pipeline, new_origin
 
 EPOCH_S = 1_750_000_000
 _BLOCK_ROWS = 20_000
@@ -31,7 +32,7 @@ class Process:
         self._pipeline = Pipeline(self.origin, Journal(folder, self._health), self._health)
 
     def start(self, trial, at, rank=0, **facts):
-        self.subject = Subject(trial, os.urandom(8).hex(), rank)
+        self.subject = RunKey(trial, os.urandom(8).hex(), rank)
         self.event(records.TRIAL_START, at, {"params": {}, **facts})
 
     def end(self, at, status="finished", error=None, reason=None):
@@ -59,7 +60,7 @@ class Process:
             self._pipeline.write(Samples(self.origin, self.subject, time_ns, found))
 
     def span(self, name, start, end, trial=None):
-        subject = Subject(trial, "", 0) if trial else self.subject
+        subject = RunKey(trial, "", 0) if trial else self.subject
         ids = (os.urandom(16).hex(), os.urandom(8).hex(), None)
         times = self._ns([start, end]).tolist()
         self._pipeline.write(Span(self.origin, subject, name, *ids, *times, {}))

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from otel_ml._cluster import snapshot
+from otel_ml._base.health import Health
 from otel_ml._format import layout
-from otel_ml._format.records import Block, Event, Sample, Samples, Span, Subject, Table
-from otel_ml._health import Health
-from otel_ml._write.journal import Journal
-from otel_ml._write.pipeline import Pipeline, new_origin
+from otel_ml._model import cluster
+from otel_ml._model.records import Block, Event, RunKey, Sample, Samples, Span, Table
+from otel_ml._record.journal import Journal
+from otel_ml._record.pipeline import Pipeline, new_origin
 
 GIB = 2**30
 ZERO = 1_780_000_200  # A round time of the clock, long ago.
@@ -46,7 +46,7 @@ class Pen:
         self.pipeline.write(Event(self.origin, subject, int(self.ns(at)), f"otel_ml.{name}", body))
 
     def start(self, at, trial, rank=0, **facts):
-        run = Subject(trial, os.urandom(8).hex(), rank)
+        run = RunKey(trial, os.urandom(8).hex(), rank)
         self.event(at, "trial.start", {"host": self.origin.host, **facts}, run)
         return run
 
@@ -108,7 +108,7 @@ def sweep(folder, experiment="vit-sweep", zero=None):
         for trial, lr, batch, attempts in SWEEP:
             params = {"lr": lr, "batch": batch, "model": "vit-b16", "epochs": 40}
             if attempts[0][2] > 100:
-                driver.span(10, attempts[0][2], "queued", Subject(trial, "", 0))
+                driver.span(10, attempts[0][2], "queued", RunKey(trial, "", 0))
             for number, (host, cards, start, first, count, ending) in enumerate(attempts):
                 facts = {"params": params, "launch": f"{trial}-{number}", "world_size": len(cards)}
                 for rank, index in enumerate(cards):
@@ -178,22 +178,22 @@ def _watch(driver):
     node = {"id": "i-0c3", "ip": "10.0.0.13", "type": "gpu-worker"}
     driver.event(1020, "cluster.node", {**node, "change": "added"})
     driver.event(2700, "cluster.node", {**node, "change": "failed", "reason": "spot reclaimed"})
-    workers = [snapshot.Node(f"i-{n}", f"10.0.0.1{n}", "gpu-worker", idle=n == 2) for n in (1, 2)]
-    status = snapshot.Snapshot(
+    workers = [cluster.Node(f"i-{n}", f"10.0.0.1{n}", "gpu-worker", idle=n == 2) for n in (1, 2)]
+    status = cluster.ClusterStatus(
         time=driver.zero + 3400,
-        nodes=(snapshot.Node("i-0", "10.0.0.10", "cpu-small", head=True), *workers),
-        failures=(snapshot.Failure("node", "gpu-worker", "spot reclaimed", ip="10.0.0.13"),),
-        usage=(snapshot.Usage("GPU", 3, 4), snapshot.Usage("memory", 96 * GIB, 512 * GIB)),
-        demands=(snapshot.Demand("task", {"GPU": 8}, 1),),
+        nodes=(cluster.Node("i-0", "10.0.0.10", "cpu-small", head=True), *workers),
+        failures=(cluster.Failure("node", "gpu-worker", "spot reclaimed", ip="10.0.0.13"),),
+        usage=(cluster.Usage("GPU", 3, 4), cluster.Usage("memory", 96 * GIB, 512 * GIB)),
+        demands=(cluster.Demand("task", {"GPU": 8}, 1),),
         scheduled_tasks=3,
         pending_tasks=1,
     )
     driver.event(3400, "cluster.status", status.to_dict())
     alarm = {"alarm": "diverging", "when": "loss > 20", "step": 1553, "values": {"loss": 21.4}}
-    driver.event(819, "alarm.firing", alarm, Subject("hot-lr", "", 0))
+    driver.event(819, "alarm.firing", alarm, RunKey("hot-lr", "", 0))
     passing = {"alarm": "slow-steps", "when": "time/step > 0.8", "step": 905, "values": {}}
-    driver.event(1760, "alarm.firing", passing, Subject("two-gpus", "", 0))
-    driver.event(2765, "alarm.cleared", passing, Subject("two-gpus", "", 0))
+    driver.event(1760, "alarm.firing", passing, RunKey("two-gpus", "", 0))
+    driver.event(2765, "alarm.cleared", passing, RunKey("two-gpus", "", 0))
     destinations = {
         "s3://ml-archive/runs": {"waiting_bytes": 0, "rejected": 0, "error": None},
         "http://collector:4318": {"waiting_bytes": 3 << 20, "error": "connection refused"},
@@ -235,7 +235,7 @@ def marked_up(folder):
                 pen.sample(at, [*gpu_samples(card, 1, 1), demand], run)
             pen.event(50, "alarm.firing", {"alarm": MARKUP, "when": MARKUP, "values": {}}, run)
             pen.end(100, run, "failed", ("ValueError", MARKUP))
-        failure = snapshot.Failure("node", MARKUP, MARKUP)
-        pen.event(60, "cluster.status", snapshot.Snapshot(0, failures=(failure,)).to_dict())
+        failure = cluster.Failure("node", MARKUP, MARKUP)
+        pen.event(60, "cluster.status", cluster.ClusterStatus(0, failures=(failure,)).to_dict())
         trouble = {"errors": [MARKUP], "destinations": {MARKUP: {"error": MARKUP}}}
         pen.event(70, "health", {"dropped": {MARKUP: 1}, **trouble})

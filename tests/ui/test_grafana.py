@@ -6,9 +6,9 @@ import math
 import re
 
 import otel_ml
-from otel_ml._cluster.snapshot import Demand, Node, Snapshot, Usage
-from otel_ml._write.writer import Options, Writer
-from otel_ml.integrations.ray import _status
+from otel_ml._model.cluster import ClusterStatus, Demand, Node, Usage
+from otel_ml._ray import status
+from otel_ml._record.writer import Options, Writer
 from support import ROOT, fake_nvml, wait_for
 from support.stack import Collector, Prometheus
 
@@ -19,7 +19,7 @@ CHOSEN = {
     "$metric": "val/loss",
     "$__rate_interval": "1m",
 }
-CLUSTER = Snapshot(
+CLUSTER = ClusterStatus(
     time=0,
     nodes=(Node("a", "10.0.0.1", "head", head=True),),
     usage=(Usage("GPU", 1, 2), Usage("CPU", 4, 8)),
@@ -55,7 +55,7 @@ def test_every_query_returns_data_with_the_labels_of_its_legend(tmp_path, monkey
     ):
         driver = Writer(Options("sweep", tmp_path / "driver", [collector.http_url], 1))
         # What the Ray integration makes of a snapshot, without a cluster to ask.
-        cluster = _status.Monitor(driver, 0)._samples(CLUSTER)
+        cluster = status.ClusterMonitor(driver, 0)._samples(CLUSTER)
         ctx.report({"val/loss": math.nan, "x" * 10_000: 1})  # A NaN and a drop, to be counted.
 
         def all_answered():

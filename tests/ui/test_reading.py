@@ -9,17 +9,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from otel_ml import _why
-from otel_ml._format.records import Sample
+from otel_ml import _analysis
+from otel_ml._model.records import Sample
 from otel_ml._read import store
 from otel_ml._ui import reader, thin
-from otel_ml._ui.charts import Query
-from otel_ml._ui.outlines import Window
+from otel_ml._ui.charts import ChartRequest
+from otel_ml._ui.outlines import ChartRange
 from support import terminal, ui_archive
 from support.aws import aws  # noqa: F401
 from support.ui_archive import Pen
 
-BY_STEP = Query(axis="step")
+BY_STEP = ChartRequest(axis="step")
 
 
 @pytest.fixture(autouse=True)
@@ -65,13 +65,15 @@ def test_a_long_curve_keeps_its_spikes_and_a_zoom_has_every_step(tmp_path):
     values[[12_345, 54_321, 77_777]] = 99, -5, np.nan
     with Pen(tmp_path, "e") as pen:
         report(pen, pen.start(0, "t"), np.arange(100_000), values)
-    opened = reader.Reader(str(tmp_path), sorted)
+    opened = reader.PageReader(str(tmp_path), sorted)
 
     [whole] = lines(opened, query=BY_STEP._replace(means=True))
     [close] = lines(
-        opened, query=BY_STEP._replace(window=Window(first_step=29_900, last_step=30_100))
+        opened, query=BY_STEP._replace(window=ChartRange(first_step=29_900, last_step=30_100))
     )
-    [between] = lines(opened, query=Query(window=Window(*pen.ns([5.001, 5.002]).tolist())))
+    [between] = lines(
+        opened, query=ChartRequest(window=ChartRange(*pen.ns([5.001, 5.002]).tolist()))
+    )
 
     assert len(whole["x"]) < 1100 and {12_345, 54_321, 77_777} <= set(whole["x"])
     # Smoothing goes by these. The mean of the extremes is about 3.
@@ -85,13 +87,13 @@ def test_small_changes_of_a_large_value_survive_rounding(tmp_path):
     with Pen(tmp_path, "e") as pen:
         report(pen, pen.start(0, "t"), np.arange(10), values)
 
-    [line] = lines(reader.Reader(str(tmp_path), sorted))
+    [line] = lines(reader.PageReader(str(tmp_path), sorted))
 
     np.testing.assert_allclose(line["y"], values, rtol=0, atol=1e-5)
 
 
 def test_a_live_update_reads_only_the_new_points(tmp_path, monkeypatch):
-    monkeypatch.setattr(_why, "findings", lambda view: view.trials().slice(0, 0))
+    monkeypatch.setattr(_analysis, "findings", lambda view: view.trials().slice(0, 0))
     read, data = [], store.Store.data
     monkeypatch.setattr(
         store.Store,
@@ -101,7 +103,7 @@ def test_a_live_update_reads_only_the_new_points(tmp_path, monkeypatch):
     with Pen(tmp_path, "e") as pen:
         run = pen.start(0, "t")
         report(pen, run, np.arange(50_000), np.sin(np.arange(50_000)))
-        opened = reader.Reader(str(tmp_path), sorted)
+        opened = reader.PageReader(str(tmp_path), sorted)
         lines(opened)
         version = json.loads(opened.overview("e"))["version"]
         assert opened.overview("e", version) == "null"
@@ -119,12 +121,12 @@ def test_a_live_update_reads_only_the_new_points(tmp_path, monkeypatch):
 
 
 def test_findings_are_kept_until_their_experiment_changes(tmp_path, monkeypatch):
-    calls, findings = [], _why.findings
-    monkeypatch.setattr(_why, "findings", lambda view: calls.append(1) or findings(view))
+    calls, findings = [], _analysis.findings
+    monkeypatch.setattr(_analysis, "findings", lambda view: calls.append(1) or findings(view))
     with Pen(tmp_path, "e") as pen, Pen(tmp_path, "other") as other:
         pen.end(1, pen.start(0, "t"))
         pen.pipeline.flush()
-        opened = reader.Reader(str(tmp_path), sorted)
+        opened = reader.PageReader(str(tmp_path), sorted)
         opened.overview("e")
 
         report(other, other.start(0, "t"), [0], [1])
@@ -146,7 +148,7 @@ def test_a_file_that_arrives_late_takes_its_place_in_the_curve(tmp_path):
             pen.pipeline._journal.close()
     _, middle, late = sorted(pen.folder.glob("logs*"))
     middle.rename(tmp_path / "held")
-    opened = reader.Reader(str(tmp_path / "all"), sorted)
+    opened = reader.PageReader(str(tmp_path / "all"), sorted)
     assert len(lines(opened)[0]["x"]) == 20
 
     (tmp_path / "held").rename(middle)
@@ -159,18 +161,18 @@ def test_a_file_that_arrives_late_takes_its_place_in_the_curve(tmp_path):
 def test_a_deleted_cache_is_rebuilt_under_a_running_server(tmp_path):
     with Pen(tmp_path, "e") as pen:
         report(pen, pen.start(0, "t"), np.arange(50_000), np.ones(50_000))
-    opened = reader.Reader(str(tmp_path), sorted)
+    opened = reader.PageReader(str(tmp_path), sorted)
     lines(opened)
 
     shutil.rmtree(os.environ["OTEL_ML_CACHE_DIR"])
 
-    [line] = lines(opened, query=BY_STEP._replace(window=Window(first_step=10, last_step=20)))
+    [line] = lines(opened, query=BY_STEP._replace(window=ChartRange(first_step=10, last_step=20)))
     assert line["x"].tolist() == list(range(9, 22))
 
 
 def test_a_counter_is_drawn_as_a_rate_from_its_first_reading_on(tmp_path):
     with Pen(tmp_path, "e") as pen:
-        opened = reader.Reader(str(tmp_path), sorted)
+        opened = reader.PageReader(str(tmp_path), sorted)
         for at, total in enumerate([100, 300, 700, 50]):
             pen.sample(2 * at, [Sample("system.disk.io", total, {"disk.io.direction": "read"})])
             pen.pipeline.flush()
@@ -185,7 +187,7 @@ def test_trials_that_share_a_gpu_or_a_host_do_not_hide_each_other(tmp_path):
             pen.end(end, pen.start(start, trial))
             pen.end(end, pen.start(start, f"gpu-{trial}", gpus=[ui_archive.gpu("head", 0)]))
 
-    lanes = json.loads(reader.Reader(str(tmp_path), sorted).overview("e"))["lanes"]
+    lanes = json.loads(reader.PageReader(str(tmp_path), sorted).overview("e"))["lanes"]
 
     assert {lane["label"]: {b["trial"]: b["row"] for b in lane["bars"]} for lane in lanes} == {
         "GPU 0": {"gpu-a": 0, "gpu-b": 1, "gpu-c": 0},
@@ -202,7 +204,7 @@ def test_the_verdict_keeps_an_alarm_that_fired_until_its_trial_ended(tmp_path):
             if reason:
                 pen.event(2, "alarm.cleared", {"alarm": name, "reason": reason}, run)
 
-    alarms = json.loads(reader.Reader(str(tmp_path), sorted).overview("e"))["alarms"]
+    alarms = json.loads(reader.PageReader(str(tmp_path), sorted).overview("e"))["alarms"]
 
     assert {alarm["name"]: alarm["ended"] for alarm in alarms} == {"fatal": "ended", "firing": None}
 
@@ -213,8 +215,8 @@ def test_s3_shows_the_same_and_is_not_listed_for_each_poll(tmp_path, aws):  # no
         report(pen, run, np.arange(100), np.arange(100))
         pen.end(2, run)
     terminal.run("sync", tmp_path / "local", "--send-to", f"s3://{aws.bucket}/runs")
-    local = reader.Reader(str(tmp_path / "local"), sorted)
-    remote = reader.Reader(f"s3://{aws.bucket}/runs", sorted)
+    local = reader.PageReader(str(tmp_path / "local"), sorted)
+    remote = reader.PageReader(f"s3://{aws.bucket}/runs", sorted)
 
     here, there = (json.loads(opened.overview("e")) for opened in (local, remote))
     assert here == there

@@ -8,17 +8,18 @@ import threading
 import time
 from collections.abc import Callable
 
-from otel_ml._alarms import actor, notice, rules
-from otel_ml._alarms.actions import Action
-from otel_ml._alarms.actor import Actor, Controls, Firing, Outcome
-from otel_ml._alarms.evaluator import Evaluator
-from otel_ml._alarms.monitor import Change
-from otel_ml._alarms.rules import Alarm
-from otel_ml._format import reblock
-from otel_ml._format.records import TRIAL_START, Event, Record, Span
-from otel_ml._health import log
-from otel_ml._timing import Deadline, begin_work, breathe
-from otel_ml._write.writer import Writer
+from otel_ml._alarms.actions import actor, notice
+from otel_ml._alarms.actions.actor import ActionResult, Actor, Controls, Firing
+from otel_ml._alarms.engine.evaluator import Evaluator
+from otel_ml._alarms.engine.monitor import Change
+from otel_ml._alarms.language import rules
+from otel_ml._alarms.language.actions import Action
+from otel_ml._alarms.language.rules import Alarm
+from otel_ml._base.health import log
+from otel_ml._base.timing import Deadline, begin_work, yield_gil
+from otel_ml._model import reblock
+from otel_ml._model.records import TRIAL_START, Event, Record, Span
+from otel_ml._record.writer import Writer
 
 if sys.platform != "win32":
     import fcntl
@@ -29,8 +30,8 @@ TICK_S = 0.5  # Waking, with cold caches, costs more than the rules do.
 SLOWEST_TICK_S = 5.0
 IN_FLIGHT_S = 0.3  # From the inbox to the listeners.
 POLITE_S = 0.04  # As in the recorder: a burst must not outrun the alarms.
-MOST_WAITING = 20_000
-MOST_WAITING_VALUES = 4_000_000
+MAX_WAITING = 20_000
+MAX_WAITING_VALUES = 4_000_000
 UNSEEN_AFTER_S = 600
 SAME_FIRING_S = 60
 
@@ -81,7 +82,7 @@ class _Live:
             flush=lambda _, timeout_s: flush(timeout_s),
             tell=self._tell,
         )
-        self._evaluator = Evaluator(alarms, breathe)
+        self._evaluator = Evaluator(alarms, yield_gil)
         self._records: collections.deque[Record] = collections.deque()
         self._entered = self._taken = 0  # Values. Each has one thread that writes it.
         self._stopping, self._finished = threading.Event(), threading.Event()
@@ -97,8 +98,8 @@ class _Live:
     def _hand_over(self, record: Record) -> None:
         if isinstance(record, Span) or self._finished.is_set():
             return
-        behind = self._entered - self._taken > MOST_WAITING_VALUES
-        if not isinstance(record, Event) and (behind or len(self._records) > MOST_WAITING):
+        behind = self._entered - self._taken > MAX_WAITING_VALUES
+        if not isinstance(record, Event) and (behind or len(self._records) > MAX_WAITING):
             self._writer.health.fail("alarms:behind", "The alarms fell behind, and skip steps.")
         else:
             self._entered += getattr(record, "size", 0)
@@ -155,7 +156,7 @@ class _Live:
             else:
                 self._actor.act(firing, outward=self._is_first_rank(change))
                 log.warning("otel_ml: %s", told.text.replace("\n", "\n  "))
-            breathe()
+            yield_gil()
 
     def _is_first_rank(self, change: Change) -> bool:
         """Of ranks that share `directory` and fire together, one speaks for all."""
@@ -173,7 +174,7 @@ class _Live:
             file.write(f"{me} {time.time():.0f}")
         return True
 
-    def _tell(self, firing: Firing, action: Action, outcome: Outcome) -> None:
+    def _tell(self, firing: Firing, action: Action, outcome: ActionResult) -> None:
         line = actor.sentence(firing, action, outcome)
         if outcome.ok:
             (log.warning if firing.dry_run else log.info)("otel_ml: %s", line)

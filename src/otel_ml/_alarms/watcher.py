@@ -8,22 +8,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from otel_ml._alarms import notice
-from otel_ml._alarms.actions import Action
-from otel_ml._alarms.actor import Actor, Firing, Outcome
-from otel_ml._alarms.monitor import Change
-from otel_ml._alarms.rules import Alarm
-from otel_ml._alarms.timeline import Timeline
-from otel_ml._errors import ArchiveError, ConfigError
+from otel_ml._alarms.actions import notice
+from otel_ml._alarms.actions.actor import ActionResult, Actor, Firing
+from otel_ml._alarms.engine.monitor import Change
+from otel_ml._alarms.engine.player import ArchivePlayer
+from otel_ml._alarms.language.actions import Action
+from otel_ml._alarms.language.rules import Alarm
+from otel_ml._base.errors import ArchiveError, ConfigError
+from otel_ml._base.health import Health, log
+from otel_ml._base.secrets import scrub
+from otel_ml._base.timing import Deadline
 from otel_ml._format import layout
-from otel_ml._format.records import ALARM_CLEARED, ALARM_FIRING, Event, Record, Subject
-from otel_ml._health import Health, log
+from otel_ml._model.records import ALARM_CLEARED, ALARM_FIRING, Event, Record, RunKey
 from otel_ml._read.feed import Feed
 from otel_ml._read.source import Folder, open_source
-from otel_ml._secrets import scrub
+from otel_ml._record.writer import Options, Writer
 from otel_ml._ship import sync
-from otel_ml._timing import Deadline
-from otel_ml._write.writer import Options, Writer
 
 FOLDER_DELAY_S = 2.0
 S3_DELAY_S = 75.0  # Two rounds of uploads, and time for them to arrive.
@@ -52,7 +52,7 @@ class Watcher:
         delay_s: float | None,
         dry_run: bool,
         on_change: Callable[[Firing], None],
-        on_action: Callable[[Firing, Action, Outcome], None],
+        on_action: Callable[[Firing, Action, ActionResult], None],
     ) -> None:
         self._started = time.time_ns()
         self._actor = Actor(alarms, controls=None, flush=self._flush, tell=on_action)
@@ -62,7 +62,7 @@ class Watcher:
         self.poll_s = POLL_RANGE_S[0]  # How long to wait before the next `poll`.
         self.caught_up, self.passed_over = False, 0
         self._dry_run, self._on_change, self._health = dry_run, on_change, Health()
-        self._timeline = Timeline(source, alarms, experiment, self._recall)
+        self._timeline = ArchivePlayer(source, alarms, experiment, self._recall)
         self._writers: dict[str, Writer] = {}
         self._recorded: dict[_Key, Event] = {}  # The last that an earlier watcher said of each.
         self._cleared: dict[_Key, int] = {}
@@ -170,7 +170,7 @@ class Watcher:
     def _handle(self, change: Change, *, act: bool = True) -> None:
         writer = self._writers.get(change.experiment) or self._open(change.experiment)
         # Not the run's own id: that would be a sign of life from a job that is dead.
-        subject = Subject(change.trial.name, "", 0) if change.trial else None
+        subject = RunKey(change.trial.name, "", 0) if change.trial else None
         told, dry_run = notice.describe(change, [self.uri]), self._dry_run or change.alarm.dry_run
         firing = Firing(change, told, writer, subject, dry_run)
         firing.record(_BY)

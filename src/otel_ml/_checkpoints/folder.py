@@ -7,9 +7,9 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
-from otel_ml._checkpoints.manifest import MOST_BYTES, Damaged, File
+from otel_ml._base.errors import ConfigError
+from otel_ml._checkpoints.manifest import MAX_BYTES, Damaged, File
 from otel_ml._checkpoints.storage import UNFINISHED, digest, verify
-from otel_ml._errors import ConfigError
 
 
 class FolderStorage:
@@ -38,7 +38,7 @@ class FolderStorage:
         if not path.is_file():
             raise FileNotFoundError(errno.ENOENT, "Not a file", str(path))
         with path.open("rb") as stream:
-            return stream.read(min(path.stat().st_size, MOST_BYTES))
+            return stream.read(min(path.stat().st_size, MAX_BYTES))
 
     def write(self, key: str, data: bytes) -> None:
         path, draft = self._root / key, self._root / (key + UNFINISHED)

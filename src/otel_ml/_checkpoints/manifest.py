@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from otel_ml._errors import CheckpointError
+from otel_ml._base.errors import CheckpointError
 
 FORMAT = 1
-MOST_BYTES = 256 << 20
+MAX_BYTES = 256 << 20
 
 # Backslashes and drive letters leave the folder on Windows; S3 cannot list control characters.
 _UNSAFE = re.compile(r"[\x00-\x1f\\\ud800-\udfff]|(^|/)[A-Za-z]:")

@@ -13,16 +13,16 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-from otel_ml import _aws
-from otel_ml._checkpoints.manifest import MOST_BYTES, Damaged, File
+from otel_ml._base.errors import ConfigError
+from otel_ml._base.timing import Deadline
+from otel_ml._checkpoints.manifest import MAX_BYTES, Damaged, File
 from otel_ml._checkpoints.storage import CHUNK_BYTES, verify
-from otel_ml._errors import ConfigError
-from otel_ml._timing import Deadline
+from otel_ml._storage import aws
 
 # One part is in memory at a time. Smaller ones mean more requests, and each takes the GIL.
 PART_BYTES = 16 << 20
-MOST_PARTS = 10_000
-MOST_DELETES = 1_000
+MAX_PARTS = 10_000
+MAX_DELETES = 1_000
 TIMEOUT_S = 30.0
 PATIENCE_S = 60.0
 
@@ -34,7 +34,7 @@ class S3Storage:
         self._bucket, _, prefix = uri.removeprefix("s3://").partition("/")
         self._prefix = f"{prefix.strip('/')}/".lstrip("/")
         self.uri = f"s3://{self._bucket}/{self._prefix}".rstrip("/")
-        self._client = _aws.client("s3", "Keeping checkpoints in S3", timeout_s=TIMEOUT_S)
+        self._client = aws.client("s3", "Keeping checkpoints in S3", timeout_s=TIMEOUT_S)
         # If botocore adds a checksum to each part, the upload has to declare it.
         adds = self._client.meta.config.request_checksum_calculation == "when_supported"
         self._checksum = {"ChecksumAlgorithm": "CRC32"} if adds else {}
@@ -42,10 +42,10 @@ class S3Storage:
     def check(self) -> None:
         try:
             self._client.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1)
-        except _aws.errors() as error:
-            if not _aws.is_passing(error):
+        except aws.errors() as error:
+            if not aws.is_transient(error):
                 raise ConfigError(
-                    f"Cannot keep checkpoints in {self.uri}: {_aws.explain(error)}"
+                    f"Cannot keep checkpoints in {self.uri}: {aws.explain(error)}"
                 ) from error
 
     def names(self, folder: str) -> list[str]:
@@ -56,7 +56,7 @@ class S3Storage:
     def read(self, key: str) -> bytes:
         def attempt() -> bytes:
             with self._open(key) as body:
-                return bytes(body.read(MOST_BYTES) + body.read(1))  # The second notices a cut.
+                return bytes(body.read(MAX_BYTES) + body.read(1))  # The second notices a cut.
 
         return _patiently(attempt)
 
@@ -96,8 +96,8 @@ class S3Storage:
 
     def delete(self, folder: str, paths: Collection[str]) -> None:
         keys = [{"Key": f"{self._prefix}{folder}/{path}"} for path in paths]
-        for start in range(0, len(keys), MOST_DELETES):
-            batch = {"Objects": keys[start : start + MOST_DELETES], "Quiet": True}
+        for start in range(0, len(keys), MAX_DELETES):
+            batch = {"Objects": keys[start : start + MAX_DELETES], "Quiet": True}
             for refusal in self._call("delete_objects", Delete=batch).get("Errors", ()):
                 raise OSError(
                     f"S3 did not delete {refusal['Key']} ({refusal['Code']}); "
@@ -116,7 +116,7 @@ class S3Storage:
         """A failure leaves the parts for the next clean-up, as a kill would."""
         started = self._call("create_multipart_upload", Key=key, **self._checksum)
         upload = {"Key": key, "UploadId": started["UploadId"]}
-        part_bytes, parts = max(PART_BYTES, -(-size // MOST_PARTS)), []
+        part_bytes, parts = max(PART_BYTES, -(-size // MAX_PARTS)), []
         for number in range(1, -(-size // part_bytes) + 1):
             seen(data := stream.read(part_bytes))
             reply = self._call(
@@ -154,11 +154,11 @@ def _patiently(attempt: Callable[[], T]) -> T:
     while True:
         try:
             return attempt()
-        except _aws.errors() as error:
-            if _aws.code(error) == "NoSuchKey":
+        except aws.errors() as error:
+            if aws.code(error) == "NoSuchKey":
                 raise FileNotFoundError("no such object") from error
             deadline = deadline or Deadline(PATIENCE_S)
-            if deadline.passed or not _aws.is_passing(error):
-                raise OSError(_aws.explain(error)) from error
+            if deadline.passed or not aws.is_transient(error):
+                raise OSError(aws.explain(error)) from error
         time.sleep(min(pause_s, deadline.remaining_s))
         pause_s = min(2 * pause_s, 5.0)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from otel_ml._errors import ConfigError
-from otel_ml._health import log
-from otel_ml._secrets import scrub
+from otel_ml._base.errors import ConfigError
+from otel_ml._base.health import log
+from otel_ml._base.secrets import scrub
 
 _S3 = re.compile(r"s3://[\w.-]+(/.*)?")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # As in val_loss, valLoss and CTCLoss.

@@ -7,17 +7,17 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from otel_ml._base.errors import CheckpointError
+from otel_ml._base.health import log
 from otel_ml._checkpoints import retention, staging
 from otel_ml._checkpoints.manifest import Damaged, Manifest
-from otel_ml._checkpoints.shelf import Shelf
 from otel_ml._checkpoints.staging import Saved
 from otel_ml._checkpoints.store import Checkpoint, Checkpoints
-from otel_ml._errors import CheckpointError
-from otel_ml._format.records import CHECKPOINT_COMMITTED, CHECKPOINT_DELETED, Sample
-from otel_ml._health import log
-from otel_ml._write import exits
-from otel_ml._write.params import describe_error
-from otel_ml._write.run import Run
+from otel_ml._checkpoints.trial_store import TrialStore
+from otel_ml._model.params import describe_error
+from otel_ml._model.records import CHECKPOINT_COMMITTED, CHECKPOINT_DELETED, Sample
+from otel_ml._record import exits
+from otel_ml._record.run import ActiveRun
 
 AGE = "otel_ml.checkpoint.age"
 
@@ -25,7 +25,7 @@ AGE = "otel_ml.checkpoint.age"
 class TrialCheckpoints:
     """`home` is the trial's folder on the local disk. Everything here blocks."""
 
-    def __init__(self, run: Run, store: Checkpoints, shelf: Shelf, home: Path) -> None:
+    def __init__(self, run: ActiveRun, store: Checkpoints, shelf: TrialStore, home: Path) -> None:
         self.run, self.shelf, self.home = run, shelf, home
         self._store = store
         self._committed_ns: int | None = None

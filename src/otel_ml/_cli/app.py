@@ -10,9 +10,9 @@ from typing import Annotated
 
 import typer
 
+from otel_ml._base.errors import ConfigError, Error
 from otel_ml._cli import commands
 from otel_ml._cli.render import safe
-from otel_ml._errors import ConfigError, Error
 from otel_ml._version import __version__
 
 _HELP_ORDER = (

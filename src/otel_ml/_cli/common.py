@@ -16,18 +16,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from otel_ml import _settings
+from otel_ml._base import settings
+from otel_ml._base.errors import ConfigError
 from otel_ml._cli.render import console, safe
-from otel_ml._errors import ConfigError
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from otel_ml._read.archive import Archive
+    from otel_ml._api.archive import Archive
 
 Row = dict[str, Any]
 
-DEFAULT_ARCHIVE = _settings.DEFAULT_DIRECTORY
+DEFAULT_ARCHIVE = settings.DEFAULT_DIRECTORY
 
 # Use as `archive: ArchiveArgument = DEFAULT_ARCHIVE`.
 ArchiveArgument = Annotated[
@@ -57,7 +57,7 @@ _QUIET_FOR_S = 0.5
 
 
 def default_archive() -> str:
-    return str(_settings.setting("directory", None) or DEFAULT_ARCHIVE)
+    return str(settings.setting("directory", None) or DEFAULT_ARCHIVE)
 
 
 def archive_and(first: str | None, second: str | None) -> tuple[str, str | None]:

@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from otel_ml._base.text import natural
 from otel_ml._cli import common
 from otel_ml._cli.common import Row
-from otel_ml._text import natural
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
+from otel_ml._base.text import natural
 from otel_ml._cli.common import unknown
-from otel_ml._text import natural
 
 MetricOption = Annotated[
     list[str] | None,

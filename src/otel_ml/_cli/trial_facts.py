@@ -11,12 +11,12 @@ import pyarrow.compute as pc
 
 from otel_ml._cli import common, metric_names
 from otel_ml._cli.common import Row, rows
-from otel_ml._format.records import CHECKPOINT_COMMITTED, CHECKPOINT_DELETED, HEALTH
+from otel_ml._model.records import CHECKPOINT_COMMITTED, CHECKPOINT_DELETED, HEALTH
 from otel_ml._read.health import total_health
 from otel_ml._read.view import View
 
 if TYPE_CHECKING:
-    from otel_ml._read.archive import Archive
+    from otel_ml._api.archive import Archive
 
 _GPU_FIGURES = {
     "mean_utilization": ("hw.gpu.utilization", "mean"),

@@ -14,10 +14,10 @@ from otel_ml._cli.listing import flat
 from otel_ml._read.arrow import to_numpy
 
 if TYPE_CHECKING:
-    from otel_ml._read.archive import Archive
+    from otel_ml._api.archive import Archive
 
-_MOST_CURVES = 6
-_MOST_ROWS = 30
+_MAX_CURVES = 6
+_MAX_ROWS = 30
 _NARROWEST_CURVE = 38
 
 
@@ -68,7 +68,7 @@ def _more(total: int, shown: int, noun: str, how: str = "--json") -> Iterator[Te
 def _params(params: Row | None, width: int) -> Iterator[Text]:
     """`name=value` pairs, wrapped between pairs."""
     pairs, line = list(flat(params).items()), Text()
-    for name, value in pairs[: _MOST_ROWS * 4]:
+    for name, value in pairs[: _MAX_ROWS * 4]:
         shown = render.shorten(render.param(value), 200)
         pair = Text.assemble(render.text(name, "magenta"), ("=", "dim"), shown)
         if line and line.cell_len + render.GAP + pair.cell_len > width:
@@ -77,12 +77,12 @@ def _params(params: Row | None, width: int) -> Iterator[Text]:
         line.append(" " * render.GAP if line else "").append_text(pair)
     if line:
         yield line
-    yield from _more(len(pairs), _MOST_ROWS * 4, "more param")
+    yield from _more(len(pairs), _MAX_ROWS * 4, "more param")
 
 
 def _curves(archive: Archive, facts: Row, width: int, all_metrics: bool) -> Iterator[Text]:
     names = [name for name, row in facts["metrics"].items() if row["count"] > 1]
-    names = names if all_metrics else names[:_MOST_CURVES]
+    names = names if all_metrics else names[:_MAX_CURVES]
     if not names:
         return
     points = archive.curves(*names, experiment=facts["experiment"], trial=facts["trial"])
@@ -105,7 +105,7 @@ def _metrics(metrics: dict[str, Row], all_metrics: bool) -> Iterator[Text]:
     if not metrics:
         yield Text("No metrics were reported.", "dim")
         return
-    shown = list(metrics.items())[: None if all_metrics else _MOST_ROWS]
+    shown = list(metrics.items())[: None if all_metrics else _MAX_ROWS]
     broken = any(row["nonfinite"] for _, row in shown)
     header = ["metric", "last", "best", "at step", "points", "× NaN or inf" if broken else ""]
     body = [
@@ -151,8 +151,8 @@ def _attempts(ranks: Sequence[Row]) -> Iterator[Text]:
             ]
         )
     header = ["attempt", "ranks", "status", "started", "duration", ""]
-    yield render.grid(header, body[-_MOST_ROWS:], right={4})
-    yield from _more(len(body), _MOST_ROWS, "earlier row")
+    yield render.grid(header, body[-_MAX_ROWS:], right={4})
+    yield from _more(len(body), _MAX_ROWS, "earlier row")
 
 
 def _ranges(numbers: list[int]) -> str:
@@ -175,7 +175,7 @@ def _gpus(gpus: Sequence[Row]) -> Iterator[Text]:
             reading(gpu["mean_power_w"], "{:.0f} W"),
             reading(gpu["peak_temperature_c"], "{:.0f} °C"),
         ]
-        for gpu in gpus[:_MOST_ROWS]
+        for gpu in gpus[:_MAX_ROWS]
     ]
     if body:
         header = ["GPU", "host", "mean use", "peak memory", "mean power", "hottest"]
@@ -195,7 +195,7 @@ def _checkpoints(checkpoints: Sequence[Row]) -> Iterator[Text]:
             ),
             str(checkpoint["path"]),
         ]
-        for checkpoint in kept[-_MOST_ROWS:]
+        for checkpoint in kept[-_MAX_ROWS:]
     ]
     if body:
         yield render.grid(["checkpoint at step", "size", "metrics", "path"], body, right={0, 1})

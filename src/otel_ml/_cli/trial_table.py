@@ -16,7 +16,7 @@ _WIDEST_PARAM = 20
 
 
 @dataclass
-class _Column:
+class _TableColumn:
     heading: Text
     cells: list[Text]
     right: bool = False
@@ -46,7 +46,7 @@ def print_trials(
     room -= sum(column.width for column in names)
 
     # Params and metrics take turns, so that neither crowds the other out.
-    shown_params: list[_Column] = []
+    shown_params: list[_TableColumn] = []
     shown_results, results = results[:needed], results[needed:]
     waiting = list(params)
     while waiting or results:
@@ -81,23 +81,23 @@ def _title(experiments: list[str], trials: list[Row]) -> Text:
     )
 
 
-def _name_column(trials: list[Row], label: str, width: int) -> _Column:
+def _name_column(trials: list[Row], label: str, width: int) -> _TableColumn:
     whole = [render.safe(trial[label]) for trial in trials]
     short = [render.shorten(name, width) for name in whole]
     distinct = short if len(set(short)) == len(set(whole)) else whole
-    return _Column(Text(label), [Text(name) for name in distinct])
+    return _TableColumn(Text(label), [Text(name) for name in distinct])
 
 
-def _fixed_columns(trials: list[Row]) -> list[_Column]:
+def _fixed_columns(trials: list[Row]) -> list[_TableColumn]:
     durations = [Text(render.duration(trial["duration_s"])) for trial in trials]
     return [
-        _Column(Text("status"), [render.status(trial["status"]) for trial in trials]),
-        _Column(Text("duration"), durations, right=True),
-        _Column(Text("step"), [render.measure(trial["step"]) for trial in trials], right=True),
+        _TableColumn(Text("status"), [render.status(trial["status"]) for trial in trials]),
+        _TableColumn(Text("duration"), durations, right=True),
+        _TableColumn(Text("step"), [render.measure(trial["step"]) for trial in trials], right=True),
     ]
 
 
-def _param_columns(trials: list[Row], first: str | None) -> list[_Column]:
+def _param_columns(trials: list[Row], first: str | None) -> list[_TableColumn]:
     """The params that tell these trials apart, and the one that they are sorted by."""
     params = [flat(trial["params"]) for trial in trials]
     names = dict.fromkeys(name for own in params for name in own)
@@ -114,11 +114,11 @@ def _param_columns(trials: list[Row], first: str | None) -> list[_Column]:
         ]
         heading = Text(render.shorten(render.safe(name), _WIDEST_PARAM), "magenta")
         numeric = all(isinstance(value, int | float | None) for value in values)
-        columns.append(_Column(heading, cells, right=numeric))
+        columns.append(_TableColumn(heading, cells, right=numeric))
     return columns
 
 
-def _metric_column(trials: list[Row], name: str, widest: int) -> _Column:
+def _metric_column(trials: list[Row], name: str, widest: int) -> _TableColumn:
     """Last and best side by side under the metric's name, the winner in green."""
     mode = direction(trials, name)
     summaries = [trial["metrics"].get(name, {}) for trial in trials]
@@ -132,4 +132,4 @@ def _metric_column(trials: list[Row], name: str, widest: int) -> _Column:
     width = max(len(best) for _, best in pairs) + render.GAP
     labels, *cells = [Text.assemble(last, " " * (width - len(best)), best) for last, best in pairs]
     title = render.shorten(render.safe(name), widest) + render.ARROWS.get(mode or "", "")
-    return _Column(Text.assemble((title, "blue"), "\n", labels), cells, right=True)
+    return _TableColumn(Text.assemble((title, "blue"), "\n", labels), cells, right=True)

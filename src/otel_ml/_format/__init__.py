@@ -1,1 +1,1 @@
-"""What is stored and sent. The write side and the read side share only this."""
+"""Records as OTLP and back, and where their files go."""

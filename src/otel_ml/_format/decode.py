@@ -10,7 +10,7 @@ from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import Status
 
 from otel_ml._format import wire
-from otel_ml._format.records import Block, Event, Origin, Record, Sample, Samples, Span, Subject
+from otel_ml._model.records import Block, Event, Origin, Record, RunKey, Sample, Samples, Span
 
 REQUESTS: dict[str, Any] = {
     "logs": ExportLogsServiceRequest,
@@ -98,11 +98,11 @@ class Decoder:
         return origin
 
 
-def _take_ours(attributes: dict[str, Any]) -> tuple[Subject | None, int]:
+def _take_ours(attributes: dict[str, Any]) -> tuple[RunKey | None, int]:
     subject = None
     if wire.RUN in attributes:
         trial, run, rank = (attributes.pop(key) for key in (wire.TRIAL, wire.RUN, wire.RANK))
-        subject = Subject(str(trial), str(run), int(rank))
+        subject = RunKey(str(trial), str(run), int(rank))
     return subject, int(attributes.pop(wire.SEQ, -1))
 
 

@@ -14,8 +14,8 @@ from typing import NamedTuple, Protocol
 
 from isal import isal_zlib
 
-from otel_ml import _limits
-from otel_ml._timing import breathe
+from otel_ml._base import limits
+from otel_ml._base.timing import yield_gil
 
 MEMBER_BYTES = 128 << 10
 GZIP = 31  # zlib's `wbits` for the gzip container.
@@ -56,7 +56,7 @@ def gzipped(data: bytes, *, to_keep: bool = False) -> bytes:
     parts = []
     # Both let go of the GIL, but this thread is often woken on the training thread's core.
     for at in range(0, len(data), size):
-        breathe()
+        yield_gil()
         parts.append(stream.compress(data[at : at + size]))
     return b"".join([*parts, stream.flush()])
 
@@ -96,7 +96,7 @@ def members(data: bytes, damaged: Callable[[int, str], None]) -> Iterator[Member
     while 0 <= at < len(data):
         try:
             member = _inflate(data, at, len(data))
-        except (zlib.error, _TooLarge) as error:
+        except (zlib.error, _InflatesTooFar) as error:
             if not searching:
                 damaged(at, str(error))
                 yield from _before_zero_padding(data, at)
@@ -146,7 +146,7 @@ def read_from(
             yield member.data[skip:end], Position(base + member.start, end)
 
 
-class _TooLarge(Exception):
+class _InflatesTooFar(Exception):
     pass
 
 
@@ -155,11 +155,13 @@ def _inflate(data: bytes, start: int, stop: int) -> Member:
     parts, size = [], 0
     # In pieces, because zlib copies whatever follows the member's end.
     for at in range(start, stop, _PIECE):
-        breathe()
+        yield_gil()
         piece = view[at : at + _PIECE]
         parts.append(stream.decompress(piece))
-        if (size := size + len(parts[-1])) > _limits.DECOMPRESSED_BYTES:
-            raise _TooLarge(f"it inflates past the limit of {_limits.DECOMPRESSED_BYTES >> 20} MiB")
+        if (size := size + len(parts[-1])) > limits.DECOMPRESSED_BYTES:
+            raise _InflatesTooFar(
+                f"it inflates past the limit of {limits.DECOMPRESSED_BYTES >> 20} MiB"
+            )
         if stream.eof:
             return Member(b"".join(parts), start, at + len(piece) - len(stream.unused_data))
     return Member(b"".join(parts), start, None)
@@ -170,7 +172,7 @@ def _next_whole_member(data: bytes, after: int) -> int | None:
         try:
             if _inflate(data, after, len(data)).end is not None:
                 return after
-        except (zlib.error, _TooLarge):
+        except (zlib.error, _InflatesTooFar):
             continue
     return None
 
@@ -181,5 +183,5 @@ def _before_zero_padding(data: bytes, start: int) -> Iterator[Member]:
     if start < stop < len(data) - 8:
         try:
             yield _inflate(data, start, stop)
-        except (zlib.error, _TooLarge):
+        except (zlib.error, _InflatesTooFar):
             return

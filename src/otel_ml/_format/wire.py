@@ -9,7 +9,7 @@ from typing import Any
 
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue
 
-from otel_ml._format.records import Block, Sample, Table
+from otel_ml._model.records import Block, Sample, Table
 
 VERSION = 1
 SCOPE = "otel_ml"

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from otel_ml._format import process
+from otel_ml._base import process
 from otel_ml._read.catalogue import Catalogue
 from otel_ml._read.part import error_text
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from otel_ml._errors import ArchiveError
+from otel_ml._base.errors import ArchiveError
+from otel_ml._base.text import natural
 from otel_ml._format.layout import Selection
-from otel_ml._format.records import Record
 from otel_ml._format.segment import Position
+from otel_ml._model.records import Record
 from otel_ml._read.files import FileReader, can_grow
 from otel_ml._read.source import Entry, Source
-from otel_ml._text import natural
 
 Progress = Callable[[int, int], None]
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from google.protobuf.message import DecodeError
 
-from otel_ml import _limits
+from otel_ml._base import limits
 from otel_ml._format import decode, layout, otlp_json, segment
-from otel_ml._format.records import Record
 from otel_ml._format.segment import Position
+from otel_ml._model.records import Record
 
 _SIGNALS = {"trace": "traces", "events": "logs"}
 _GZIP, _ZSTD, _FLUSHED = b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\x00\x00\xff\xff"
@@ -59,7 +59,7 @@ class FileReader:
         for member in segment.members(self._data, self._damaged):
             whole += member.data
             self.torn = member.end is None and not self._data.endswith(_FLUSHED)
-            if len(whole) > _limits.DECOMPRESSED_BYTES:
+            if len(whole) > limits.DECOMPRESSED_BYTES:
                 return self._too_large()
         return bytes(whole)
 
@@ -71,14 +71,14 @@ class FileReader:
             stream = pyarrow.CompressedInputStream(io.BytesIO(self._data), "zstd")
             while piece := stream.read(1 << 20):
                 whole += piece
-                if len(whole) > _limits.DECOMPRESSED_BYTES:
+                if len(whole) > limits.DECOMPRESSED_BYTES:
                     return self._too_large()
         except OSError as error:
             self.damage.append(f"its compression is damaged ({error})")
         return bytes(whole)
 
     def _too_large(self) -> bytes:
-        self.damage.append(f"it inflates past the limit of {_limits.DECOMPRESSED_BYTES >> 20} MiB")
+        self.damage.append(f"it inflates past the limit of {limits.DECOMPRESSED_BYTES >> 20} MiB")
         return b""
 
     def _json(self, data: bytes) -> Iterator[Record]:

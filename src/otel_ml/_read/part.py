@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from otel_ml._format.records import TRIAL_HEARTBEAT, Block, Event, Record, Samples, Span
+from otel_ml._model.records import TRIAL_HEARTBEAT, Block, Event, Record, Samples, Span
 from otel_ml._read import arrow, series
 from otel_ml._read.arrow import INT, TEXT, Array, Columns
 from otel_ml._read.catalogue import Catalogue
@@ -120,7 +120,7 @@ class OpenPart:
         row = (stream, span.seq, *times, span.name, error_text(span.error), *ids, attributes)
         self._rows["spans"].append(row)
 
-    def _point_series(self) -> Iterator[series.Group]:
+    def _point_series(self) -> Iterator[series.SeriesGroup]:
         steps, times = np.array(self._steps, np.int64), np.array(self._times, np.int64)
         name_ids = functools.cache(lambda names: list(map(self._catalogue.names.id_of, names)))
         for (stream, names), same in self._tables.items():
@@ -129,11 +129,13 @@ class OpenPart:
             at = np.repeat(first, length) + rows
             order = (np.repeat(seq, length) << 32) + (rows << 16)
             values = np.frombuffer(same.values).reshape(-1, len(names))
-            yield series.Group(name_ids(names), stream, 0, order, steps[at], times[at], values)
+            yield series.SeriesGroup(
+                name_ids(names), stream, 0, order, steps[at], times[at], values
+            )
 
-    def _sample_series(self) -> Iterator[series.Group]:
+    def _sample_series(self) -> Iterator[series.SeriesGroup]:
         for (name, stream, *attributes), (times, values) in self._samples.items():
             label = self._catalogue.labels.id_of(arrow.json_text(dict(sorted(attributes))))
             time, column = np.array(times, np.int64), np.array(values).reshape(-1, 1)
             ids = [self._catalogue.names.id_of(name)]
-            yield series.Group(ids, stream, label, time, np.zeros_like(time), time, column)
+            yield series.SeriesGroup(ids, stream, label, time, np.zeros_like(time), time, column)

@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import urlsplit
 
-from otel_ml import _aws, _aws_address, _limits
-from otel_ml._errors import ArchiveError, ConfigError
+from otel_ml._base import limits
+from otel_ml._base.errors import ArchiveError, ConfigError
 from otel_ml._format import layout
 from otel_ml._read.source import Entry
+from otel_ml._storage import address, aws
 
 ATTEMPTS = 4
 # How far below the given prefix to look for experiments before listing all that is left.
@@ -23,8 +24,8 @@ class S3Source:
 
     def __init__(self, uri: str) -> None:
         try:
-            self._bucket = bucket = _aws_address.bucket(urlsplit(uri))
-            self._client = _aws.client(
+            self._bucket = bucket = address.bucket(urlsplit(uri))
+            self._client = aws.client(
                 "s3",
                 f"Reading {bucket.uri}",
                 region=bucket.options.get("region"),
@@ -59,12 +60,12 @@ class S3Source:
             try:
                 reply = self._client.get_object(**where)
                 body = reply["Body"]
-                if reply.get("ContentLength", 0) > _limits.DECOMPRESSED_BYTES:
-                    raise OSError(f"it is larger than {_limits.DECOMPRESSED_BYTES >> 20} MiB")
+                if reply.get("ContentLength", 0) > limits.DECOMPRESSED_BYTES:
+                    raise OSError(f"it is larger than {limits.DECOMPRESSED_BYTES >> 20} MiB")
                 data: bytes = body.read()
                 return data
-            except _aws.errors() as error:
-                if _aws.code(error) == "InvalidRange":
+            except aws.errors() as error:
+                if aws.code(error) == "InvalidRange":
                     return b""
                 # botocore repeats a request, but not a download that breaks off.
                 tries_left -= 1
@@ -83,10 +84,10 @@ class S3Source:
         try:
             for page in self._client.get_paginator("list_objects_v2").paginate(**query):
                 if "IsTruncated" not in page:
-                    raise ArchiveError(f"Cannot read {self.uri}: {_aws.NOT_AWS}")
+                    raise ArchiveError(f"Cannot read {self.uri}: {aws.NOT_AWS}")
                 files += [_entry(item, root) for item in page.get("Contents", ())]
                 folders += [item["Prefix"][len(root) :] for item in page.get("CommonPrefixes", ())]
-        except _aws.errors() as error:
+        except aws.errors() as error:
             raise self._failure(error) from None
         return (
             [file for file in files if _is_telemetry(file.key) and selection.admits(file.key)],
@@ -94,11 +95,11 @@ class S3Source:
         )
 
     def _failure(self, error: Exception) -> Exception:
-        if _aws.code(error) == "NoSuchKey":
+        if aws.code(error) == "NoSuchKey":
             return FileNotFoundError(errno.ENOENT, "it was deleted")
-        if _aws.code(error) == "InvalidObjectState":
+        if aws.code(error) == "InvalidObjectState":
             return OSError("it is in an archive storage class: restore it first")
-        return ArchiveError(f"Cannot read {self.uri}: {_aws.explain(error)}")
+        return ArchiveError(f"Cannot read {self.uri}: {aws.explain(error)}")
 
 
 def _may_prune(selection: layout.Selection, folder: str) -> bool:

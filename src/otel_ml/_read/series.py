@@ -65,7 +65,7 @@ def summarise(data: Columns, counts: Array) -> Columns:
     return figures
 
 
-class Group(NamedTuple):
+class SeriesGroup(NamedTuple):
     """Series that share their rows: `values` has a column per name."""
 
     names: Sequence[int]
@@ -77,7 +77,7 @@ class Group(NamedTuple):
     values: Array
 
 
-def lay_out(groups: Sequence[Group]) -> tuple[Columns, Columns]:
+def lay_out(groups: Sequence[SeriesGroup]) -> tuple[Columns, Columns]:
     """The index and the data. Series of one name lie together, so that they are read together."""
     widths = [len(group.names) for group in groups]
     name = np.array([name for group in groups for name in group.names], np.int64)

@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from otel_ml._errors import ArchiveError
+from otel_ml._base.errors import ArchiveError
+from otel_ml._base.health import log
+from otel_ml._base.secrets import scrub
 from otel_ml._format import layout
-from otel_ml._health import log
-from otel_ml._secrets import scrub
 
 
 class Entry(NamedTuple):

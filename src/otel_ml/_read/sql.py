@@ -5,7 +5,7 @@ from typing import Any
 
 import duckdb
 
-from otel_ml._errors import ArchiveError
+from otel_ml._base.errors import ArchiveError
 
 
 def run(query: str, tables: Mapping[str, Callable[[], Any]]) -> Any:

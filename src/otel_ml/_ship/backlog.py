@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, cast
 
+from otel_ml._base.timing import yield_gil
 from otel_ml._format import layout, segment
 from otel_ml._format.layout import Signal
 from otel_ml._ship.cursor import Place
-from otel_ml._timing import breathe
 
 
 class SegmentFile(NamedTuple):
@@ -47,14 +47,14 @@ def find_journals(root: Path) -> dict[Path, list[SegmentFile]]:
                 files.append(SegmentFile(cast(Signal, match[1]), int(match[2]), size, entry.path))
             elif layout.may_hold_records(entry.name) and entry.is_dir(follow_symlinks=False):
                 folders.append(Path(entry.path))
-            breathe()
+            yield_gil()
         if files:
             journals[folder] = files
     return journals
 
 
 def payloads(
-    file: SegmentFile, place: Place, most_bytes: int, damaged: Callable[[int, str], None]
+    file: SegmentFile, place: Place, max_bytes: int, damaged: Callable[[int, str], None]
 ) -> Iterator[tuple[bytes, Place]]:
     """The frames of `file` after `place`, in batches, each with the place after it."""
     position = segment.Position()
@@ -69,7 +69,7 @@ def payloads(
     parts: list[bytes] = []
     seen, size = position.member + len(data), 0
     for frames, after in segment.read_from(data, position, damaged):
-        if parts and size + len(frames) > most_bytes:
+        if parts and size + len(frames) > max_bytes:
             yield b"".join(parts), Place(file.number, *position, position.member)
             parts, size = [], 0
         parts.append(frames)

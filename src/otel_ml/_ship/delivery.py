@@ -8,15 +8,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from otel_ml._base.health import Health
+from otel_ml._base.timing import Deadline, yield_gil
+from otel_ml._destinations import registry
+from otel_ml._destinations.latest import LatestValues
 from otel_ml._format.layout import Signal
-from otel_ml._format.records import Record
-from otel_ml._health import Health
-from otel_ml._ship import registry
+from otel_ml._model.records import Record
 from otel_ml._ship.backlog import find_journals
 from otel_ml._ship.destination import Batch, Destination
-from otel_ml._ship.latest import Latest
 from otel_ml._ship.shipper import Shipper
-from otel_ml._timing import Deadline, breathe
 
 
 class Delivery:
@@ -37,7 +37,7 @@ class Delivery:
     ) -> None:
         self.produced: Callable[[], int] = lambda: 0
         self._root, self._directory = root, directory
-        latest = Latest()
+        latest = LatestValues()
         destinations = registry.open_all(send_to, latest)
         if not from_disk:
             _warm_up(destinations)
@@ -50,7 +50,7 @@ class Delivery:
         self._feeds: list[Shipper] = []
         self.listeners: list[Callable[[Record], None]] = []
         if latest.wanted and from_disk:
-            self._feeds.append(Shipper(_Feed(latest), root, health, lambda: 0))
+            self._feeds.append(Shipper(_LatestFromDisk(latest), root, health, lambda: 0))
         elif latest.wanted:
             self.listeners.append(latest.observe)
 
@@ -122,18 +122,18 @@ class Delivery:
         )
 
 
-class _Feed(Destination):
+class _LatestFromDisk(Destination):
     name = "latest values"
     signals = ("logs",)
     remembers = False
 
-    def __init__(self, latest: Latest) -> None:
+    def __init__(self, latest: LatestValues) -> None:
         self._latest = latest
 
     def send(self, batch: Batch, timeout_s: float) -> None:
         for record in batch.records():
             self._latest.observe(record)
-            breathe()
+            yield_gil()
 
 
 def _warm_up(destinations: list[Destination]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from otel_ml._format import decode
 from otel_ml._format.layout import SIGNALS, Signal
-from otel_ml._format.records import Record
+from otel_ml._model.records import Record
 
 
 class Retry(Exception):

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
+from otel_ml._base.health import Health
+from otel_ml._base.secrets import scrub
+from otel_ml._base.timing import begin_work, yield_gil
 from otel_ml._format import decode
 from otel_ml._format.layout import Signal
-from otel_ml._health import Health
-from otel_ml._secrets import scrub
 from otel_ml._ship.backlog import SegmentFile, find_journals, payloads
 from otel_ml._ship.cursor import Cursor
 from otel_ml._ship.destination import Batch, Blocked, Busy, Destination, Rejected, Retry, TooLarge
-from otel_ml._timing import begin_work, breathe
 
 SEND_TIMEOUT_S = 10.0
 FIRST_BACKOFF_S = 0.25
@@ -182,7 +182,7 @@ class Shipper:
                             self._send(Batch(signal, payload))
                     except DecodeError:
                         damaged(place.member, "what comes before is not valid OTLP")
-                    breathe()
+                    yield_gil()
                     cursor.advance(signal, place)
                     if len(payload) > most / 2:
                         self._between_batches(time.thread_time() - began)

@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from otel_ml._errors import ConfigError
-from otel_ml._health import Health
+from otel_ml._base.errors import ConfigError
+from otel_ml._base.health import Health
+from otel_ml._base.timing import Deadline
 from otel_ml._ship.backlog import find_journals
 from otel_ml._ship.delivery import Delivery
-from otel_ml._timing import Deadline
 
 LAST_SEND_S = 5.0
 
 
-class Outcome(NamedTuple):
+class SyncResult(NamedTuple):
     complete: bool
     status: dict[str, dict[str, Any]]
 
@@ -34,7 +34,7 @@ def start(directory: Path, targets: Sequence[Any], *, from_start: bool = False) 
 
 def once(
     directory: Path, targets: Sequence[Any], *, patience_s: float, from_start: bool = False
-) -> Outcome:
+) -> SyncResult:
     """Send what there is now, for as long as something is getting through."""
     if not os.access(directory, os.R_OK) or not find_journals(directory):
         raise ConfigError(
@@ -53,7 +53,7 @@ def once(
     finally:
         delivery.close(Deadline(0))
     status = delivery.status()
-    return Outcome(complete and not any(state["rejected"] for state in status.values()), status)
+    return SyncResult(complete and not any(state["rejected"] for state in status.values()), status)
 
 
 def follow(directory: Path, targets: Sequence[Any], *, from_start: bool = False) -> None:

@@ -9,7 +9,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from otel_ml._errors import ConfigError
+from otel_ml._base.errors import ConfigError
 from otel_ml._ui import assets
 
 TOKEN_VARIABLE = "OTEL_ML_UI_TOKEN"

@@ -10,28 +10,28 @@ import numpy as np
 from otel_ml._read import series
 from otel_ml._read.view import View
 from otel_ml._ui import thin
-from otel_ml._ui.outlines import Outlines, Series, Wanted, Window, by_series
+from otel_ml._ui.outlines import ChartRange, ChartSeries, Outlines, Wanted, by_series
 from otel_ml._ui.panels import Panel
 
 Line = dict[str, Any]
 
-_MOST_BUCKETS, _FEWEST_BUCKETS = 500, 16
+_MAX_BUCKETS, _FEWEST_BUCKETS = 500, 16
 _DIRECTIONS = ("disk.io.direction", "network.io.direction")
 
 
-class Query(NamedTuple):
+class ChartRequest(NamedTuple):
     trials: frozenset[str] = frozenset()  # Empty for all.
-    window: Window = Window()
+    window: ChartRange = ChartRange()
     axis: thin.Axis = "time"
     means: bool = False  # Of each bucket, to smooth: the extremes alone would bias the result.
     ranks: bool = False  # Every rank, not only the lowest.
     points: int = 12_000  # For all lines together.
 
     def buckets(self, lines: int) -> int:
-        return min(_MOST_BUCKETS, max(_FEWEST_BUCKETS, self.points // (2 * max(1, lines))))
+        return min(_MAX_BUCKETS, max(_FEWEST_BUCKETS, self.points // (2 * max(1, lines))))
 
 
-def metric(view: View, outlines: Outlines, name: str, query: Query) -> list[Line]:
+def metric(view: View, outlines: Outlines, name: str, query: ChartRequest) -> list[Line]:
     """A line per attempt, and a `redone` one for the steps that a later attempt ran again."""
     trials = [trial for _, trial in view.by_trial]
     tries: dict[str, dict[int, Wanted]] = collections.defaultdict(dict)
@@ -41,7 +41,7 @@ def metric(view: View, outlines: Outlines, name: str, query: Query) -> list[Line
         ):
             tries[trial].setdefault(attempt, {})[one] = rows
     wanted: Wanted = {}
-    about: dict[Series, tuple[Line, float]] = {}
+    about: dict[ChartSeries, tuple[Line, float]] = {}
     for trial, attempts in tries.items():
         resumed_at = np.inf
         for attempt in sorted(attempts, reverse=True):
@@ -67,12 +67,12 @@ def metric(view: View, outlines: Outlines, name: str, query: Query) -> list[Line
 
 
 def samples(
-    view: View, outlines: Outlines, panel: Panel, query: Query, shown: Collection[str]
+    view: View, outlines: Outlines, panel: Panel, query: ChartRequest, shown: Collection[str]
 ) -> list[Line]:
     """A line per device and writer. Those of none of the `shown` trials always appear."""
     catalogue, index = view.store.catalogue, view.store.index("samples", view.selected, panel.names)
     wanted: Wanted = {}
-    about: dict[Series, Line] = {}
+    about: dict[ChartSeries, Line] = {}
     for one, rows in by_series("samples", index, rate=panel.rate).items():
         stream = catalogue.streams.items[one.stream]
         label = json.loads(catalogue.labels.items[one.label])
@@ -86,7 +86,7 @@ def samples(
             else:
                 about[one] = {"trial": trial, "where": _where(stream.host, label)}
     buckets = query.buckets(len(wanted))
-    found = outlines.lines(wanted, Window(*query.window[:2]), buckets)
+    found = outlines.lines(wanted, ChartRange(*query.window[:2]), buckets)
     return [
         about[one] | thin.encode(thin.thin(found[one], buckets), "time", means=query.means)
         for one in wanted

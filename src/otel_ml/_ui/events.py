@@ -6,8 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from otel_ml._cluster.snapshot import NODE_EVENT, STATUS_EVENT
-from otel_ml._format.records import ALARM_CLEARED, ALARM_FIRING, CHECKPOINT_COMMITTED, HEALTH
+from otel_ml._model.cluster import NODE_EVENT, STATUS_EVENT
+from otel_ml._model.records import ALARM_CLEARED, ALARM_FIRING, CHECKPOINT_COMMITTED, HEALTH
 from otel_ml._read.health import total_health
 
 Row = dict[str, Any]

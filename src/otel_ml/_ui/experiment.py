@@ -10,9 +10,9 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 import pyarrow.compute as pc
 
-from otel_ml import _why
+from otel_ml import _analysis
+from otel_ml._base.health import log
 from otel_ml._format.layout import Selection
-from otel_ml._health import log
 from otel_ml._read import arrow
 from otel_ml._read.cache import Unusable
 from otel_ml._read.view import View
@@ -22,7 +22,7 @@ from otel_ml._ui.events import Row
 Order = Callable[[Collection[str]], list[str]]
 
 LIVE = ("running", "stalled")
-_MOST_FINDINGS = _MOST_PROBLEMS = 50
+_MAX_FINDINGS = _MAX_PROBLEMS = 50
 # Findings read much of an experiment. While it runs they take at most a tenth of the time.
 _FINDINGS_EVERY_S, _FINDINGS_SHARE = 10.0, 0.1
 
@@ -42,7 +42,10 @@ class Findings:
         if data == self._data or (live and started < self._due):
             return
         try:
-            self.rows, self.error = events.rows(_why.findings(view).slice(0, _MOST_FINDINGS)), None
+            self.rows, self.error = (
+                events.rows(_analysis.findings(view).slice(0, _MAX_FINDINGS)),
+                None,
+            )
         except Unusable:
             raise
         except Exception as error:  # The curves are still worth showing.
@@ -53,14 +56,14 @@ class Findings:
         self._data, self.edition = data, self.edition + 1
 
 
-class Experiment:
+class ExperimentPage:
     """Good until the store is next refreshed. `version` is equal wherever the answers are."""
 
     def __init__(self, name: str, view: View, findings: Findings, order: Order) -> None:
         self.view, self._name, self._findings, self._order = view, name, findings, order
         # Each problem begins with its file's path.
         own = filter(Selection(name).admits, view.store.feed.problems)
-        self._problems = list(own)[:_MOST_PROBLEMS]
+        self._problems = list(own)[:_MAX_PROBLEMS]
         self.trials = events.rows(view.trials())
         statuses = [row["status"] for row in self.trials]
         lives = [view.store.catalogue.lives[at] for at in np.flatnonzero(view.selected)]

@@ -9,26 +9,28 @@ from collections.abc import Sequence
 from typing import Any
 
 from otel_ml._ui import assets
-from otel_ml._ui.charts import Query
-from otel_ml._ui.reader import Reader
+from otel_ml._ui.charts import ChartRequest
+from otel_ml._ui.reader import PageReader
 
 _POINTS, _CHART_POINTS = 1_000_000, 32_000
-_MOST_RANKS = 256  # With more runs than this, only the lowest rank of each attempt is included.
+_MAX_RANKS = 256  # With more runs than this, only the lowest rank of each attempt is included.
 
 
-def report(reader: Reader, names: Sequence[str]) -> str:
+def report(reader: PageReader, names: Sequence[str]) -> str:
     overviews = {name: json.loads(reader.overview(name)) for name in names}
     charts = sum(2 * len(seen["metrics"]) + len(seen["panels"]) for seen in overviews.values())
-    query = Query(means=True, points=min(_CHART_POINTS, _POINTS // max(1, charts)))
+    query = ChartRequest(means=True, points=min(_CHART_POINTS, _POINTS // max(1, charts)))
     listing = json.loads(reader.experiments())
     listing["experiments"] = [row for row in listing["experiments"] if row["name"] in overviews]
     contents = [[name, _experiment(reader, seen, query)] for name, seen in overviews.items()]
     return _document({"time": time.time(), "listing": listing, "experiments": contents})
 
 
-def _experiment(reader: Reader, overview: dict[str, Any], query: Query) -> dict[str, Any]:
+def _experiment(
+    reader: PageReader, overview: dict[str, Any], query: ChartRequest
+) -> dict[str, Any]:
     name, metrics = overview["name"], overview["metrics"]
-    query = query._replace(ranks=sum(t["ranks"] for t in overview["trials"]) <= _MOST_RANKS)
+    query = query._replace(ranks=sum(t["ranks"] for t in overview["trials"]) <= _MAX_RANKS)
     asked = [("metric", metric, query) for metric in metrics]
     asked += [("metric", metric, query._replace(axis="step")) for metric in metrics]
     asked += [("panel", panel["title"], query) for panel in overview["panels"]]

@@ -5,15 +5,15 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from otel_ml._cluster.snapshot import NODE_EVENT
-from otel_ml._format.records import CHECKPOINT_COMMITTED
+from otel_ml._base.text import natural
+from otel_ml._model.cluster import NODE_EVENT
+from otel_ml._model.records import CHECKPOINT_COMMITTED
 from otel_ml._read.view import View
-from otel_ml._text import natural
 from otel_ml._ui import events
 from otel_ml._ui.events import Row
 
 WAITS = ("queued", "paused")
-_MOST_CHECKPOINTS = 4000
+_MAX_CHECKPOINTS = 4000
 _HANDOVER_S = 0.05  # An overlap this short is one attempt following another.
 
 
@@ -87,7 +87,7 @@ def _checkpoints(happened: Sequence[Row]) -> list[Row]:
             by_trial[event["trial"]].append(event)
     marks = []
     for saves in by_trial.values():
-        stride = 1 + (len(saves) - 1) * len(by_trial) // _MOST_CHECKPOINTS
+        stride = 1 + (len(saves) - 1) * len(by_trial) // _MAX_CHECKPOINTS
         for event in saves[::-stride]:
             step = events.body(event).get("step")
             marks.append(_mark("checkpoint", event["time"], event["trial"], f"step {step}"))

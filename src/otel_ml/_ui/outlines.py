@@ -22,7 +22,7 @@ _BATCH_POINTS = 2_000_000
 _PLACE = ("part", "offset", "count")
 
 
-class Series(NamedTuple):
+class ChartSeries(NamedTuple):
     kind: Numeric
     name: int
     stream: int
@@ -30,7 +30,7 @@ class Series(NamedTuple):
     rate: bool  # A counter, shown as its change per second.
 
 
-class Window(NamedTuple):
+class ChartRange(NamedTuple):
     """Inclusive bounds; times in nanoseconds."""
 
     since: float = -np.inf
@@ -39,7 +39,7 @@ class Window(NamedTuple):
     last_step: float = np.inf
 
     def cut(self, line: Columns) -> Columns:
-        if self == Window():
+        if self == ChartRange():
             return line
         inside = np.ones(len(line["value"]), bool)
         for x, low, high in ((line["time"], *self[:2]), (line["step"], *self[2:])):
@@ -63,7 +63,7 @@ class _Outline(NamedTuple):
 
 
 # Each series with its rows of the store's index, in part order.
-Wanted = dict[Series, Columns]
+Wanted = dict[ChartSeries, Columns]
 
 
 class Outlines:
@@ -72,7 +72,7 @@ class Outlines:
         self._whole: Memo[_Outline] = Memo(_KEPT_POINTS, lambda kept: len(kept.line["value"]) + 32)
         self._close: Memo[Columns] = Memo(_KEPT_POINTS // 4, lambda line: len(line["value"]) + 32)
 
-    def lines(self, wanted: Wanted, window: Window, buckets: int) -> dict[Series, Columns]:
+    def lines(self, wanted: Wanted, window: ChartRange, buckets: int) -> dict[ChartSeries, Columns]:
         """What lies in `window`: every point, or enough of them to fill `buckets`."""
         found, coarse, keys = {}, {}, {}
         for one, outline in self._outlines(wanted).items():
@@ -90,7 +90,7 @@ class Outlines:
             found[one] = self._close.put(keys[one], line)
         return found
 
-    def _outlines(self, wanted: Wanted) -> dict[Series, _Outline]:
+    def _outlines(self, wanted: Wanted) -> dict[ChartSeries, _Outline]:
         found, grown, fresh = {}, {}, {}
         for one, rows in wanted.items():
             if (known := self._whole.get(one)) is None:
@@ -120,7 +120,7 @@ class Outlines:
             found[one] = self._whole.put(one, _Outline(line, len(order), int(order.max())))
         return found
 
-    def _read(self, wanted: Wanted) -> Iterator[tuple[Series, Columns]]:
+    def _read(self, wanted: Wanted) -> Iterator[tuple[ChartSeries, Columns]]:
         """In batches, because each part's file is opened once for a batch."""
         batch, size = [], 0
         for one, rows in wanted.items():
@@ -133,8 +133,8 @@ class Outlines:
             yield from self._read_batch(batch, wanted)
 
     def _read_batch(
-        self, batch: Sequence[Series], wanted: Wanted
-    ) -> Iterator[tuple[Series, Columns]]:
+        self, batch: Sequence[ChartSeries], wanted: Wanted
+    ) -> Iterator[tuple[ChartSeries, Columns]]:
         rows = {name: np.concatenate([wanted[one][name] for one in batch]) for name in _PLACE}
         owner = np.repeat(np.arange(len(batch)), [len(wanted[one]["count"]) for one in batch])
         by_part = np.argsort(rows["part"], kind="stable")
@@ -148,10 +148,10 @@ class Outlines:
 
 def by_series(kind: Numeric, index: Columns, *, rate: bool = False) -> Wanted:
     """Sorts the rows of an index by the series that they belong to."""
-    rows: dict[Series, list[int]] = {}
+    rows: dict[ChartSeries, list[int]] = {}
     ids = zip(*(index[name].tolist() for name in ("name", "stream", "label")), strict=True)
     for row, (name, stream, label) in enumerate(ids):
-        rows.setdefault(Series(kind, name, stream, label, rate), []).append(row)
+        rows.setdefault(ChartSeries(kind, name, stream, label, rate), []).append(row)
     return {one: series.take(index, np.array(some)) for one, some in rows.items()}
 
 
@@ -162,7 +162,7 @@ def _after(rows: Columns, skipped: int) -> Columns:
 
 
 @np.errstate(all="ignore")
-def _points(one: Series, data: Columns) -> Columns:
+def _points(one: ChartSeries, data: Columns) -> Columns:
     if (data["order"][1:] < data["order"][:-1]).any():
         data = series.take(data, np.argsort(data["order"], kind="stable"))
     step, time, value = data["step"], data["time"], data["value"]

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
-from otel_ml._errors import ArchiveError
+from otel_ml._base.errors import ArchiveError
 from otel_ml._format.layout import Selection
 from otel_ml._read import arrow
 from otel_ml._read.cache import Unusable
@@ -14,7 +14,7 @@ from otel_ml._read.source import Folder, open_source
 from otel_ml._read.store import Store
 from otel_ml._read.view import View
 from otel_ml._ui import charts, experiment
-from otel_ml._ui.experiment import LIVE, Experiment, Findings, Order
+from otel_ml._ui.experiment import LIVE, ExperimentPage, Findings, Order
 from otel_ml._ui.memo import Memo
 from otel_ml._ui.outlines import Outlines
 
@@ -27,11 +27,11 @@ _KEPT_BYTES = 64 << 20
 _KEPT_EXPERIMENTS = 16
 
 
-class Unknown(ArchiveError):
+class UnknownExperiment(ArchiveError):
     """There is no such experiment."""
 
 
-class Reader:
+class PageReader:
     """Safe to call from several threads. Answers are JSON. Raises ArchiveError.
 
     Only `experiments` and `overview` look for new files; charts show what those have found.
@@ -69,8 +69,8 @@ class Reader:
         key = ("values", *metrics)
         return self._locked(lambda: self._kept(name, key, lambda e: to_json(e.values(metrics))))
 
-    def chart(self, name: str, kind: str, title: str, query: charts.Query) -> str:
-        def draw(found: Experiment) -> str:
+    def chart(self, name: str, kind: str, title: str, query: charts.ChartRequest) -> str:
+        def draw(found: ExperimentPage) -> str:
             lines = []
             if kind == "metric":
                 lines = charts.metric(found.view, self._outlines, title, query)
@@ -96,19 +96,19 @@ class Reader:
                     f"The cache cannot be read ({error}). Set OTEL_ML_CACHE_DIR elsewhere."
                 ) from None
 
-    def _kept(self, name: str, key: Hashable, make: Callable[[Experiment], str]) -> str:
+    def _kept(self, name: str, key: Hashable, make: Callable[[ExperimentPage], str]) -> str:
         found = self._experiment(name)
         key = (name, found.version, key)
         return self._answers.get(key) or self._answers.put(key, make(found))
 
-    def _experiment(self, name: str) -> Experiment:
+    def _experiment(self, name: str) -> ExperimentPage:
         if name not in self._due and None not in self._due:
             self._refresh(name)
         if (found := self._experiments.get(name)) is None:
             if not (view := View(self._store, name, None)).selected.any():
-                raise Unknown(f"No experiment is named {name!r} in {self.uri}.")
+                raise UnknownExperiment(f"No experiment is named {name!r} in {self.uri}.")
             findings = self._findings.setdefault(name, Findings())
-            found = self._experiments.put(name, Experiment(name, view, findings, self._order))
+            found = self._experiments.put(name, ExperimentPage(name, view, findings, self._order))
         return found
 
     def _refresh(self, name: str | None) -> None:
@@ -138,7 +138,7 @@ class Reader:
     def _forget(self) -> None:
         self._outlines = Outlines(self._store)
         self._answers: Memo[str] = Memo(_KEPT_BYTES, len)
-        self._experiments: Memo[Experiment] = Memo(_KEPT_EXPERIMENTS, lambda _: 1)
+        self._experiments: Memo[ExperimentPage] = Memo(_KEPT_EXPERIMENTS, lambda _: 1)
         self._findings: dict[str, Findings] = {}
 
     def _note_progress(self, done: int, total: int) -> None:

@@ -14,15 +14,15 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from otel_ml._errors import ConfigError, Error
+from otel_ml._base.errors import ConfigError, Error
 from otel_ml._ui import assets
 from otel_ml._ui.access import Guard
-from otel_ml._ui.charts import Query
-from otel_ml._ui.outlines import Window
-from otel_ml._ui.reader import Reader, Unknown
+from otel_ml._ui.charts import ChartRequest
+from otel_ml._ui.outlines import ChartRange
+from otel_ml._ui.reader import PageReader, UnknownExperiment
 
 
-def application(reader: Reader, token: str | None) -> ASGIApp:
+def application(reader: PageReader, token: str | None) -> ASGIApp:
     def overview(asked: QueryParams) -> str:
         return reader.overview(_text(asked, "experiment"), asked.get("known"))
 
@@ -53,7 +53,7 @@ def _api(answer: Callable[[QueryParams], str]) -> Callable[[Request], Response]:
         try:
             text = answer(request.query_params)
         except Error as error:
-            status = {ConfigError: 400, Unknown: 404}.get(type(error), 503)
+            status = {ConfigError: 400, UnknownExperiment: 404}.get(type(error), 503)
             return JSONResponse({"error": str(error)}, status)
         return Response(text, headers={"Cache-Control": "no-store"}, media_type="application/json")
 
@@ -75,14 +75,14 @@ def _bound(asked: QueryParams, key: str, default: float) -> float:
     return number
 
 
-def _query(asked: QueryParams) -> Query:
+def _query(asked: QueryParams) -> ChartRequest:
     times = _bound(asked, "since", -math.inf) * 1e9, _bound(asked, "until", math.inf) * 1e9
     steps = _bound(asked, "first", -math.inf), _bound(asked, "last", math.inf)
     if times[0] > times[1] or steps[0] > steps[1]:
         raise ConfigError("A range must not end before it begins.")
-    return Query(
+    return ChartRequest(
         trials=frozenset(asked.getlist("trial")),
-        window=Window(*times, *steps),
+        window=ChartRange(*times, *steps),
         axis="step" if asked.get("axis") == "step" else "time",
         means="means" in asked,
         ranks="ranks" in asked,

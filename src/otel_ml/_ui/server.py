@@ -7,7 +7,7 @@ import socket
 import uvicorn
 from starlette.types import ASGIApp
 
-from otel_ml._errors import ConfigError
+from otel_ml._base.errors import ConfigError
 
 DEFAULT_PORT = 8417
 _REQUEST_BYTES = 1 << 20  # A request names every selected trial.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 Gather = Callable[[list[int]], Sequence[Sequence[int]]]
 
 EVERY_S = 1.0
-MOST_STEPS = 100
+MAX_STEPS = 100
 
 
 class StopVote:
@@ -29,7 +29,7 @@ class StopVote:
         if self._left == 0 and not self._stop:
             now = time.monotonic()
             fit = int(self._steps * EVERY_S / max(now - self._asked, 1e-6))
-            votes = self._gather([int(stop), max(1, min(fit, 2 * self._steps, MOST_STEPS))])
+            votes = self._gather([int(stop), max(1, min(fit, 2 * self._steps, MAX_STEPS))])
             self._stop = any(wish for wish, _ in votes)
             self._steps = self._left = min(steps for _, steps in votes)
             self._asked = now

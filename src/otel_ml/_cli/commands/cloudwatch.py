@@ -10,14 +10,14 @@ from urllib.parse import urlsplit
 
 import typer
 
-from otel_ml import _settings
+from otel_ml._base import settings
+from otel_ml._base.errors import ConfigError, Error
 from otel_ml._cli import common, metric_names, render
-from otel_ml._errors import ConfigError, Error
 
 if TYPE_CHECKING:
-    from otel_ml._cloudwatch.account import Account
-    from otel_ml._cloudwatch.alarms import Template
-    from otel_ml._ship.cloudwatch_series import Scheme
+    from otel_ml._alarms.translators.cloudwatch import Template
+    from otel_ml._destinations.cloudwatch.account import CloudWatchAccount
+    from otel_ml._destinations.cloudwatch.series import Scheme
 
 app = typer.Typer(
     help="Estimate the CloudWatch bill, and make alarms and a dashboard there.",
@@ -42,7 +42,7 @@ def cost(
     as_json: common.JsonOption = False,
 ) -> None:
     """Estimate what these runs cost in CloudWatch. Sends nothing."""
-    from otel_ml._cloudwatch.cost import estimate
+    from otel_ml._destinations.cloudwatch.cost import estimate
     from otel_ml._format.layout import Selection
     from otel_ml._read.feed import Feed
     from otel_ml._read.source import open_source
@@ -100,16 +100,16 @@ def alarms(
     remove: Annotated[bool, typer.Option("--remove", help="Delete them.")] = False,
 ) -> None:
     """Print rules as CloudWatch alarms, one for each trial. Refuses what would change meaning."""
-    from otel_ml._alarms import actions
-    from otel_ml._alarms.rules import load
-    from otel_ml._cloudwatch.account import Account
-    from otel_ml._cloudwatch.alarms import Template
-    from otel_ml._cloudwatch.metric_math import Unfaithful
+    from otel_ml._alarms.language import actions
+    from otel_ml._alarms.language.rules import load
+    from otel_ml._alarms.translators.cloudwatch import Template
+    from otel_ml._alarms.translators.metric_math import NotTranslatable
+    from otel_ml._destinations.cloudwatch.account import CloudWatchAccount
 
     if apply and remove:
         raise ConfigError("Give --apply or --remove, not both.")
     loaded, scheme = load(rules), _scheme(send_to)
-    account = Account(scheme)
+    account = CloudWatchAccount(scheme)
     if remove:
         _remove(account, scheme, [rule.name for rule in loaded], experiment, trial or [])
         return
@@ -119,7 +119,7 @@ def alarms(
     for rule in loaded:
         try:
             templates.append(Template(rule, scheme, account.region, extra))
-        except Unfaithful as reason:
+        except NotTranslatable as reason:
             _tell(f"Refused {rule.name!r}: {reason}.")
     requests = _requests(account, scheme, templates, experiment, trial or []) if templates else []
     if not apply:
@@ -135,13 +135,13 @@ def alarms(
 
 
 def _requests(
-    account: Account,
+    account: CloudWatchAccount,
     scheme: Scheme,
     templates: Sequence[Template],
     experiment: str | None,
     trials: Sequence[str],
 ) -> list[dict[str, Any]]:
-    from otel_ml._cloudwatch.alarms import doubts, scopes
+    from otel_ml._alarms.translators.cloudwatch import doubts, scopes
 
     published, requests = account.published(experiment), []
     if not (found := scopes(published, experiment, trials)):
@@ -163,13 +163,13 @@ def _requests(
 
 
 def _remove(
-    account: Account,
+    account: CloudWatchAccount,
     scheme: Scheme,
     rules: Sequence[str],
     experiment: str | None,
     trials: Sequence[str],
 ) -> None:
-    from otel_ml._cloudwatch.alarms import is_within, name_of
+    from otel_ml._alarms.translators.cloudwatch import is_within, name_of
 
     if trials and experiment is None:
         raise ConfigError("To remove a trial's alarms, give its --experiment too.")
@@ -191,10 +191,10 @@ def dashboard(
     apply: Annotated[bool, typer.Option("--apply", help="Create or replace it.")] = False,
 ) -> None:
     """Print a dashboard of an experiment's model, GPU and cluster series."""
-    from otel_ml._cloudwatch import dashboard as board
-    from otel_ml._cloudwatch.account import Account
+    from otel_ml._destinations.cloudwatch import dashboard as board
+    from otel_ml._destinations.cloudwatch.account import CloudWatchAccount
 
-    account = Account(scheme := _scheme(send_to))
+    account = CloudWatchAccount(scheme := _scheme(send_to))
     published = account.published(experiment)
     experiments = sorted({dict(series.dimensions)["experiment"] for series in published})
     if not experiments:
@@ -202,8 +202,8 @@ def dashboard(
     if len(experiments) > 1:
         raise ConfigError(f"Choose with --experiment: {common.listing(experiments)}.")
     metrics = metric_names.choose(board.model_names(published), metric)
-    if len(metrics) > board.MOST_MODEL_PANELS:
-        _tell(f"{board.MOST_MODEL_PANELS} of {len(metrics):,} metrics fit. Choose with --metric.")
+    if len(metrics) > board.MAX_MODEL_PANELS:
+        _tell(f"{board.MAX_MODEL_PANELS} of {len(metrics):,} metrics fit. Choose with --metric.")
     body = board.body(scheme, account.region, published, metrics)
     if not apply:
         render.print_json(body)
@@ -215,9 +215,9 @@ def dashboard(
 
 
 def _scheme(given: str | None, default: str | None = None) -> Scheme:
-    from otel_ml._ship.cloudwatch_series import Scheme
+    from otel_ml._destinations.cloudwatch.series import Scheme
 
-    targets = _settings.send_to(given) + ([default] if default and not given else [])
+    targets = settings.send_to(given) + ([default] if default and not given else [])
     if address := next((one for one in targets if one.startswith("cloudwatch://")), None):
         try:
             url = urlsplit(address)

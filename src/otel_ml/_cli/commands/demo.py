@@ -6,9 +6,9 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from otel_ml._base.errors import ArchiveError
 from otel_ml._cli import common, render
 from otel_ml._cli.commands import ls, show, why
-from otel_ml._errors import ArchiveError
 
 _METRIC = "val/acc"
 _QUERY = "select trial, name, best from summary"
@@ -34,12 +34,12 @@ def command(
     ] = common.DEFAULT_ARCHIVE,
 ) -> None:
     """Train a few small models, some with mishaps, then show what was recorded."""
-    from otel_ml import _demo
+    from otel_ml._cli.demo import run
 
     out = render.console()
     out.print(_STORY)
     with out.status(render.text(f"Recording in {directory}")):
-        experiment = _demo.run(directory)
+        experiment = run(directory)
     archive = common.open_archive(directory)
     if not len(archive.summary(_METRIC, experiment=experiment)):
         raise ArchiveError(f"Nothing was recorded in {directory}. To see why: otel-ml doctor")

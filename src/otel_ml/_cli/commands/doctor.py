@@ -6,8 +6,8 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
+from otel_ml._base.errors import ConfigError
 from otel_ml._cli import common, render
-from otel_ml._errors import ConfigError
 
 _MARKS = {True: ("ok", "green"), False: ("FAIL", "bold red"), None: ("-", "dim")}
 
@@ -28,10 +28,10 @@ def command(
     as_json: common.JsonOption = False,
 ) -> None:
     """Show what would be recorded here, and whether each destination answers."""
-    from otel_ml import _settings
+    from otel_ml._base import settings
 
-    checks = [*_recording(_settings.directory(directory)), *_gpus()]
-    checks += [_destination(to, timeout_s) for to in _settings.send_to(send_to or None)] or [
+    checks = [*_recording(settings.directory(directory)), *_gpus()]
+    checks += [_destination(to, timeout_s) for to in settings.send_to(send_to or None)] or [
         Check("destinations", None, "none; data stays in the directory")
     ]
     if as_json:
@@ -55,8 +55,8 @@ def _recording(directory: Path) -> Iterator[Check]:
     import tempfile
 
     from otel_ml import __version__
-    from otel_ml._write import launch
-    from otel_ml._write.writer import is_disabled
+    from otel_ml._collect import launch
+    from otel_ml._record.writer import is_disabled
 
     yield Check("otel_ml", True, f"{__version__} on Python {platform.python_version()}")
     if is_disabled():
@@ -75,7 +75,7 @@ def _recording(directory: Path) -> Iterator[Check]:
 
 
 def _gpus() -> Iterator[Check]:
-    from otel_ml._sample.gpu import probe
+    from otel_ml._collect.gpu import probe
 
     report = probe()
     if report.problem:
@@ -87,13 +87,13 @@ def _gpus() -> Iterator[Check]:
 
 
 def _destination(target: Any, timeout_s: float) -> Check:
-    from otel_ml._secrets import scrub
-    from otel_ml._ship import registry
+    from otel_ml._base.secrets import scrub
+    from otel_ml._destinations import registry
+    from otel_ml._destinations.latest import LatestValues
     from otel_ml._ship.destination import Rejected, Retry
-    from otel_ml._ship.latest import Latest
 
     try:
-        destination = registry.open_one(target, Latest())
+        destination = registry.open_one(target, LatestValues())
     except ConfigError as error:
         return Check("destination", False, str(error))
     try:

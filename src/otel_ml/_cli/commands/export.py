@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
+from otel_ml._base.errors import ConfigError, Error
+from otel_ml._base.files import atomic_write
 from otel_ml._cli import common, metric_names, render
-from otel_ml._drafts import replacing
-from otel_ml._errors import ConfigError, Error
 
 _TABLES = ("metrics", "curves", "summary", "samples", "spans", "events", "trials", "attempts")
 _FORMATS = ("csv", "jsonl", "parquet", "tensorboard")
@@ -61,7 +61,7 @@ def command(
     if experiment is not None or trial is not None:
         common.select_trials(opened, experiment, trial)
     if file_format == "tensorboard" and output is not None:
-        from otel_ml._importing import tensorboard_export
+        from otel_ml._convert import tensorboard_export
 
         with _writing(output):
             trials, values = tensorboard_export.export(opened, output, experiment, trial)
@@ -78,7 +78,7 @@ def command(
     if output is None:
         WRITERS[file_format](data, sys.stdout.buffer)
         return
-    with _writing(output), replacing(output) as file:
+    with _writing(output), atomic_write(output) as file:
         WRITERS[file_format](data, file)
     print(f"Wrote {render.count(data.num_rows, 'row')} to {render.safe(output)}", file=sys.stderr)
 

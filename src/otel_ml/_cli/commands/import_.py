@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from otel_ml import _settings
+from otel_ml._base import settings
+from otel_ml._base.errors import ConfigError, Error
 from otel_ml._cli import common, render
-from otel_ml._errors import ConfigError, Error
 
 if TYPE_CHECKING:
-    from otel_ml._importing.importer import Importer
+    from otel_ml._convert.importing.importer import Importer
 
-_MOST_TRIALS, _MOST_REMARKS, _MOST_PATHS = 40, 60, 3
+_MAX_TRIALS, _MAX_REMARKS, _MAX_PATHS = 40, 60, 3
 _POLL_S, _LONGEST_POLL_S = 0.5, 30.0
 _PATIENCE_S = 30.0
 
@@ -57,19 +57,19 @@ def command(
     as_json: common.JsonOption = False,
 ) -> None:
     """Read TensorBoard, Tune, Lightning, Keras, Trainer, JSON and printed logs."""
-    from otel_ml._importing.importer import Importer
+    from otel_ml._convert.importing.importer import Importer
     from otel_ml._ship import sync
 
     if ":/" in str(path) and not os.path.exists(path):
         raise ConfigError("Only local logs can be imported. Copy them to a folder first.")
-    path, archive = Path(os.path.expanduser(path)), _settings.directory(directory)
+    path, archive = Path(os.path.expanduser(path)), settings.directory(directory)
     if not (os.path.isdir(path) or os.path.isfile(path)):
         if os.path.exists(path):
             raise ConfigError(f"{path} is no regular file. Save what it gives to one first.")
         if not follow:
             raise ConfigError(f"There is nothing at {path}. Give a log, or a folder of logs.")
         print(f"Waiting for {render.safe(path)} to appear.", file=sys.stderr)
-    targets = _settings.send_to(send_to or None)
+    targets = settings.send_to(send_to or None)
     if not follow and any(str(target).startswith("prometheus://") for target in targets):
         raise ConfigError("prometheus:// serves values for as long as it runs: add --follow.")
     wanted = [name.strip() for names in metric or () for name in names.split(",")]
@@ -97,8 +97,8 @@ def command(
 
 
 def _follow(importer: Importer, path: Path, targets: list[Any]) -> None:
+    from otel_ml._base.timing import Deadline
     from otel_ml._ship import sync
-    from otel_ml._timing import Deadline
 
     said: set[Any] = set()
     with _stop_requests() as stops, contextlib.ExitStack() as stack:
@@ -210,11 +210,11 @@ def _print(importer: Importer, root: Path, directory: str | None) -> None:
         header = list(trials[0])[:-1]
         body = [
             [f"{row[name]:,}" if isinstance(row[name], int) else row[name] for name in header]
-            for row in trials[:_MOST_TRIALS]
+            for row in trials[:_MAX_TRIALS]
         ]
         render.console().print(render.grid(header, body, right=range(3, 7)), soft_wrap=True)
-        if len(trials) > _MOST_TRIALS:
-            print(f"and {len(trials) - _MOST_TRIALS:,} more; --json lists them all")
+        if len(trials) > _MAX_TRIALS:
+            print(f"and {len(trials) - _MAX_TRIALS:,} more; --json lists them all")
     notes = [(path, *note) for path, notes in importer.notes.items() for note in notes.items()]
     _print_remarks("Notes", notes, root)
     skipped = sorted(importer.skipped.items(), key=lambda item: item[0] not in importer.faulty)
@@ -233,11 +233,11 @@ def _print_remarks(title: str, remarks: list[tuple[str, str, str]], root: Path) 
         by_kind[kind].append(f"{_short(path, root)}: {text}")
     lines = []
     for same in by_kind.values():
-        lines += same[:_MOST_PATHS]
-        if len(same) > _MOST_PATHS:
-            lines.append(f"  and likewise {render.count(len(same) - _MOST_PATHS, 'other file')}")
-    if len(lines) > _MOST_REMARKS:
-        lines[_MOST_REMARKS:] = ["and more; --json lists them all"]
+        lines += same[:_MAX_PATHS]
+        if len(same) > _MAX_PATHS:
+            lines.append(f"  and likewise {render.count(len(same) - _MAX_PATHS, 'other file')}")
+    if len(lines) > _MAX_REMARKS:
+        lines[_MAX_REMARKS:] = ["and more; --json lists them all"]
     if lines:
         print(f"\n{title}:", *(render.safe(line) for line in lines), sep="\n  ")
 

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
+from otel_ml._base.errors import ConfigError
 from otel_ml._cli import common, metric_names, render
 from otel_ml._cli.listing import Listing
 from otel_ml._cli.trial_table import print_trials
-from otel_ml._errors import ConfigError
 
 _STATUSES = ("running", "stalled", "finished", "stopped", "failed", "lost")
 

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
+from otel_ml._base.errors import ArchiveError, ConfigError
 from otel_ml._cli import common, metric_names, render
-from otel_ml._errors import ArchiveError, ConfigError
 
 
 def command(

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import typer
 from rich.text import Text
 
+from otel_ml._base.errors import ConfigError
 from otel_ml._cli import common, render
-from otel_ml._errors import ConfigError
 
-_MOST_ROWS = 1_000
+_MAX_ROWS = 1_000
 
 
 def command(
@@ -33,7 +33,7 @@ def command(
         render.print_json(common.rows(result.rename_columns(_distinct(result.column_names))))
         return
 
-    columns = [common.values(column) for column in result.slice(0, _MOST_ROWS).columns]
+    columns = [common.values(column) for column in result.slice(0, _MAX_ROWS).columns]
     numeric = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
     table = render.grid(
         result.column_names,
@@ -43,8 +43,8 @@ def command(
     out = render.console()
     out.print(table, soft_wrap=True)
     total = render.count(result.num_rows, "row")
-    if result.num_rows > _MOST_ROWS:
-        total = f"The first {_MOST_ROWS:,} of {total}. Use --json for all."
+    if result.num_rows > _MAX_ROWS:
+        total = f"The first {_MAX_ROWS:,} of {total}. Use --json for all."
     render.console(stderr=True).print(total, style="dim")
 
 

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from otel_ml._base.errors import ArchiveError, ConfigError, Error
 from otel_ml._cli import common, render
-from otel_ml._errors import ArchiveError, ConfigError, Error
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from otel_ml._cluster.snapshot import Snapshot
-    from otel_ml._read.archive import Archive
+    from otel_ml._api.archive import Archive
+    from otel_ml._model.cluster import ClusterStatus
 
 WATCH_S = 2.0
 
@@ -58,7 +58,7 @@ def command(
         _show(lambda: cluster_status(address), watch, as_json)
 
 
-def _show(ask: Callable[[], Snapshot], watch: bool, as_json: bool) -> None:
+def _show(ask: Callable[[], ClusterStatus], watch: bool, as_json: bool) -> None:
     _print(shown := ask(), as_json, watch)
     trouble = None
     while watch:
@@ -74,7 +74,7 @@ def _show(ask: Callable[[], Snapshot], watch: bool, as_json: bool) -> None:
         trouble = None
 
 
-def _print(snapshot: Snapshot, as_json: bool, watch: bool) -> None:
+def _print(snapshot: ClusterStatus, as_json: bool, watch: bool) -> None:
     if as_json:
         indent = 2 if sys.stdout.isatty() and not watch else None
         print(render.to_json(snapshot.to_dict(), indent=indent), flush=True)
@@ -86,10 +86,10 @@ def _print(snapshot: Snapshot, as_json: bool, watch: bool) -> None:
     print(f"Ray cluster at {when}{scaler}\n{snapshot}", end="\n\n" if watch else "\n", flush=True)
 
 
-def _recorded(archive: Archive, experiment: str | None, moment: datetime | None) -> Snapshot:
+def _recorded(archive: Archive, experiment: str | None, moment: datetime | None) -> ClusterStatus:
     import json
 
-    from otel_ml._cluster.snapshot import STATUS_EVENT, Snapshot
+    from otel_ml._model.cluster import STATUS_EVENT, ClusterStatus
 
     events = archive.events(STATUS_EVENT, experiment=experiment)
     if not (times := common.values(events["time"])):
@@ -103,7 +103,7 @@ def _recorded(archive: Archive, experiment: str | None, moment: datetime | None)
             f"The first cluster status is from {render.moment(times[0] + timedelta(seconds=1))}. "
             "Give --at that time or a later one."
         )
-    return Snapshot.from_dict(json.loads(events["body"][count - 1].as_py()))
+    return ClusterStatus.from_dict(json.loads(events["body"][count - 1].as_py()))
 
 
 def _moment(text: str) -> datetime:

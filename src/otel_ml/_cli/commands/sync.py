@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from otel_ml._errors import ConfigError, Error
+from otel_ml._base.errors import ConfigError, Error
 
 
 def command(
@@ -23,11 +23,11 @@ def command(
     ] = 30,
 ) -> None:
     """Send what is left after a crash or an offline run. Safe beside a live job."""
-    from otel_ml import _settings
+    from otel_ml._base import settings
     from otel_ml._cli import render
     from otel_ml._ship import sync
 
-    if not (targets := _settings.send_to(send_to or None)):
+    if not (targets := settings.send_to(send_to or None)):
         raise ConfigError("Say where to send, as in: --send-to http://localhost:4318")
     if follow:
         sync.follow(directory, targets, from_start=from_start)

@@ -11,13 +11,13 @@ from urllib.parse import urlencode
 
 import typer
 
-from otel_ml import _extras
+from otel_ml._base import extras
+from otel_ml._base.errors import ArchiveError, ConfigError, Error
+from otel_ml._base.files import atomic_write
 from otel_ml._cli import common, metric_names, render
-from otel_ml._drafts import replacing
-from otel_ml._errors import ArchiveError, ConfigError, Error
 
 if TYPE_CHECKING:
-    from otel_ml._ui.reader import Reader
+    from otel_ml._ui.reader import PageReader
 
 
 def command(
@@ -45,17 +45,17 @@ def command(
     if export and (host is not None or port is not None):
         raise ConfigError("--export serves nothing. Leave out --host and --port.")
     for module in ("plotly", "starlette", "uvicorn"):
-        _extras.require(module, extra="ui", purpose="otel-ml ui")
-    from otel_ml._ui.reader import Reader
+        extras.require(module, extra="ui", purpose="otel-ml ui")
+    from otel_ml._ui.reader import PageReader
 
-    reader = Reader(archive, lambda names: metric_names.choose(names, None))
+    reader = PageReader(archive, lambda names: metric_names.choose(names, None))
     if export:
         _export(reader, experiment, export)
     else:
         _serve(reader, experiment, host or "127.0.0.1", port)
 
 
-def _serve(reader: Reader, experiment: str | None, host: str, port: int | None) -> None:
+def _serve(reader: PageReader, experiment: str | None, host: str, port: int | None) -> None:
     from otel_ml._ui import access, routes, server
 
     given = os.environ.get(access.TOKEN_VARIABLE)
@@ -72,7 +72,7 @@ def _serve(reader: Reader, experiment: str | None, host: str, port: int | None) 
         server.serve(routes.application(reader, token), listener)
 
 
-def _export(reader: Reader, experiment: str | None, path: Path) -> None:
+def _export(reader: PageReader, experiment: str | None, path: Path) -> None:
     from otel_ml._ui import export
 
     if path.is_dir() or not path.parent.is_dir():
@@ -85,7 +85,7 @@ def _export(reader: Reader, experiment: str | None, path: Path) -> None:
     names = names if experiment is None else [experiment]
     data = export.report(reader, names).encode()
     try:
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             file.write(data)
     except OSError as error:
         raise Error(f"Cannot write {path}: {error.strerror}.") from None

@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from otel_ml._base.errors import ConfigError
 from otel_ml._cli import common, render
 from otel_ml._cli.common import ArchiveArgument, ExperimentOption, JsonOption
-from otel_ml._errors import ConfigError
 
 if TYPE_CHECKING:
-    from otel_ml._alarms.actions import Action
-    from otel_ml._alarms.actor import Firing, Outcome
-    from otel_ml._alarms.monitor import Change
-    from otel_ml._alarms.notice import Notice
-    from otel_ml._alarms.rules import Alarm
+    from otel_ml._alarms.actions.actor import ActionResult, Firing
+    from otel_ml._alarms.actions.notice import Notice
+    from otel_ml._alarms.engine.monitor import Change
+    from otel_ml._alarms.language.actions import Action
+    from otel_ml._alarms.language.rules import Alarm
 
 
 def command(
@@ -45,7 +45,7 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Follow an archive and act on alarms. Also catches jobs that hang or die."""
-    from otel_ml._alarms.rules import load
+    from otel_ml._alarms.language.rules import load
 
     if prometheus and (replay or dry_run or as_json or experiment):
         raise ConfigError("--prometheus only translates the rules: give it nothing but --rules.")
@@ -61,7 +61,7 @@ def command(
 
 
 def _translate(alarms: list[Alarm]) -> None:
-    from otel_ml._alarms.prometheus import translate
+    from otel_ml._alarms.translators.prometheus import translate
 
     text, refused = translate(alarms)
     if len(refused) < len(alarms):
@@ -71,12 +71,12 @@ def _translate(alarms: list[Alarm]) -> None:
 
 
 def _replay(archive: str, alarms: list[Alarm], experiment: str | None, as_json: bool) -> None:
-    from otel_ml._alarms import notice
-    from otel_ml._alarms.timeline import Timeline
+    from otel_ml._alarms.actions import notice
+    from otel_ml._alarms.engine.player import ArchivePlayer
     from otel_ml._read.source import open_source
 
     source = open_source(archive)
-    timeline = Timeline(source, alarms, experiment)
+    timeline = ArchivePlayer(source, alarms, experiment)
     changes = sorted(timeline.changes(time.time_ns()), key=lambda change: change.time_ns)
     if experiment is not None and not timeline.experiments:
         common.select_trials(common.open_archive(archive), experiment)
@@ -111,7 +111,7 @@ def _follow(
     dry_run: bool,
     as_json: bool,
 ) -> None:
-    from otel_ml._alarms.actor import sentence
+    from otel_ml._alarms.actions.actor import sentence
     from otel_ml._alarms.watcher import Watcher
 
     def say(row: common.Row, words: str) -> None:
@@ -122,7 +122,7 @@ def _follow(
     def on_change(firing: Firing) -> None:
         say(_row(firing.change, firing.notice), firing.notice.text)
 
-    def on_action(firing: Firing, action: Action, outcome: Outcome) -> None:
+    def on_action(firing: Firing, action: Action, outcome: ActionResult) -> None:
         told = firing.notice
         row = {"state": "action", "time": datetime.now(timezone.utc), "alarm": told.alarm}
         about = {"experiment": told.experiment, "trial": told.trial, "action": str(action)}
@@ -171,7 +171,7 @@ def _note(words: str) -> None:
 
 
 def _row(change: Change, told: Notice) -> common.Row:
-    from otel_ml._alarms.rules import actions_of
+    from otel_ml._alarms.language.rules import actions_of
 
     return {
         "state": "cleared" if change.cleared else "firing",

@@ -10,9 +10,9 @@ from rich.text import Text
 from otel_ml._cli import common, render
 
 if TYPE_CHECKING:
-    from otel_ml._why import Diagnosis
+    from otel_ml._analysis import Diagnosis
 
-_MOST_FINDINGS, _MOST_DOUBTS = 20, 8
+_MAX_FINDINGS, _MAX_DOUBTS = 20, 8
 
 
 def command(
@@ -22,11 +22,11 @@ def command(
     as_json: common.JsonOption = False,
 ) -> None:
     """Say what held an experiment back, with the most time lost first."""
-    from otel_ml import _why
+    from otel_ml import _analysis
 
     opened = common.open_archive(archive)
     trials = common.select_trials(opened, experiment, trial)
-    diagnosis = opened._query(experiment, trial, _why.diagnose)
+    diagnosis = opened._query(experiment, trial, _analysis.diagnose)
     findings = common.rows(diagnosis.findings)
     several = len({row["experiment"] for row in trials}) > 1
     out = render.console(stderr=as_json)
@@ -37,11 +37,11 @@ def command(
     elif not findings:
         out.print(f"Found nothing that held back {render.count(len(trials), 'trial')}.")
     else:
-        for number, finding in enumerate(findings[:_MOST_FINDINGS], 1):
+        for number, finding in enumerate(findings[:_MAX_FINDINGS], 1):
             _print_finding(out, number, finding, several)
-        if (more := len(findings) - _MOST_FINDINGS) > 0:
+        if (more := len(findings) - _MAX_FINDINGS) > 0:
             out.print(f"And {render.count(more, 'smaller finding')}: see --json.", style="dim")
-    _print_doubts(out, diagnosis, several, most=None if as_json else _MOST_DOUBTS)
+    _print_doubts(out, diagnosis, several, most=None if as_json else _MAX_DOUBTS)
 
 
 def _print_finding(out: Console, number: int, finding: common.Row, several: bool) -> None:

@@ -3,9 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from otel_ml._cluster.snapshot import Snapshot as ClusterStatus
-from otel_ml._extras import require
-from otel_ml.integrations.ray._status import cluster_status
+from otel_ml._base.extras import require
+from otel_ml._model.cluster import ClusterStatus
+from otel_ml._ray.status import cluster_status
 
 if TYPE_CHECKING:
     from otel_ml.integrations.ray._train import TrainCallback

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from otel_ml import _settings
-from otel_ml._errors import ConfigError
-from otel_ml._ship import registry
-from otel_ml._ship.latest import Latest
-from otel_ml._write.params import check_name
+from otel_ml._base import settings
+from otel_ml._base.errors import ConfigError
+from otel_ml._destinations import registry
+from otel_ml._destinations.latest import LatestValues
+from otel_ml._model.params import check_name
 
 
 @dataclass(frozen=True)
@@ -35,24 +35,24 @@ def check(
     max_disk_mb: float | None,
 ) -> Settings:
     """An argument that is left out is read from its OTEL_ML_* variable. Raises ConfigError."""
-    experiment = _settings.setting("experiment", experiment)
-    directory = _settings.setting("directory", directory)
-    targets = _settings.send_to(None if isinstance(send_to, tuple) and not send_to else send_to)
+    experiment = settings.setting("experiment", experiment)
+    directory = settings.setting("directory", directory)
+    targets = settings.send_to(None if isinstance(send_to, tuple) and not send_to else send_to)
     if any(str(target).startswith("katib://") for target in targets):
         raise ConfigError("katib:// reports one trial. Give it to otel_ml.init(), not to Ray.")
-    for destination in registry.open_all(targets, Latest()):
+    for destination in registry.open_all(targets, LatestValues()):
         destination.close()
-    if alarms := _settings.setting("alarms", alarms):
-        from otel_ml._alarms import rules
+    if alarms := settings.setting("alarms", alarms):
+        from otel_ml._alarms.language import rules
 
         alarms = rules.gather(alarms)
     return Settings(
         None if experiment is None else check_name("experiment", experiment),
-        None if directory is None else _settings.directory(directory),
+        None if directory is None else settings.directory(directory),
         targets,
         alarms or [],
-        _settings.number("sample_interval_s", sample_interval_s, 5.0),
-        _settings.number("status_interval_s", status_interval_s, 30.0),
-        _settings.number("close_timeout_s", close_timeout_s, 30.0),
-        _settings.number("max_disk_mb", max_disk_mb, 100_000.0, least=0.01),
+        settings.number("sample_interval_s", sample_interval_s, 5.0),
+        settings.number("status_interval_s", status_interval_s, 30.0),
+        settings.number("close_timeout_s", close_timeout_s, 30.0),
+        settings.number("max_disk_mb", max_disk_mb, 100_000.0, least=0.01),
     )

@@ -9,15 +9,15 @@ from typing import Any
 
 import ray
 
-from otel_ml._cluster import internals
-from otel_ml._format.records import Subject
-from otel_ml._health import Health
-from otel_ml._write import ray_worker
-from otel_ml._write.params import check_name, clean, describe_error
-from otel_ml._write.run import Ending, Run, new_span_id
-from otel_ml._write.writer import Options, Writer
-from otel_ml.integrations.ray import _options, _results, _storage
-from otel_ml.integrations.ray._session import Session
+from otel_ml._base.health import Health
+from otel_ml._model.params import check_name, clean, describe_error
+from otel_ml._model.records import RunKey
+from otel_ml._ray import internals, results, storage
+from otel_ml._ray import worker as ray_worker
+from otel_ml._ray.driver import Driver
+from otel_ml._record.run import ActiveRun, Ending, new_span_id
+from otel_ml._record.writer import Options, Writer
+from otel_ml.integrations.ray import _options
 
 
 class TrainCallback(*internals.train_hooks()):  # type: ignore[misc]
@@ -86,8 +86,8 @@ class _Job:
 
     def __init__(self, settings: Any, trial: str | None, context: Any) -> None:
         self._storage = internals.train_storage(context)
-        self._session: Session | None = None
-        self._runs: dict[int, Run] = {}
+        self._session: Driver | None = None
+        self._runs: dict[int, ActiveRun] = {}
         self._group: Any = None
         self._host: dict[str, Any] = {}  # The plan of the Tune trial that this run is part of.
         if isinstance(settings, dict):
@@ -95,14 +95,14 @@ class _Job:
             options = Options(settings["experiment"], spool)
             self.writer = Writer(options, trace_id=settings["trace_id"])
         else:
-            self._session = Session(settings, self._storage, controls=self)
+            self._session = Driver(settings, self._storage, controls=self)
             self._session.at_close.append(self._end_trial)
             self._session.at_poll.append(self._sample_checkpoint_age)
             self.writer = self._session.writer
-        self._subject = Subject(self._host.get("trial") or trial or self._storage.name, "", 0)
+        self._subject = RunKey(self._host.get("trial") or trial or self._storage.name, "", 0)
         self._span_id = self._host.get("span_id") or new_span_id()
         self._params = clean(context.train_loop_config)
-        self._checkpoints = _results.Checkpoints(self._later)
+        self._checkpoints = results.RayCheckpoints(self._later)
         self._deletes = bool(context.run_config.checkpoint_config.num_to_keep)
         self._kept: dict[str, int] = {}
         self._latest = internals.train_resumes_from()  # A checkpoint and its step.
@@ -142,7 +142,7 @@ class _Job:
 
     def report(self, metrics: Sequence[Mapping[str, Any]], checkpoint: Any) -> None:
         self._step += 1
-        values = [_results.numbers_in(one) for one in metrics]
+        values = [results.numbers_in(one) for one in metrics]
         # Inside Tune these reach the trial through TuneReportCallback, at Tune's own steps.
         for rank, run in self._runs.items() if self._session else ():
             if rank < len(values):
@@ -192,10 +192,10 @@ class _Job:
             self.writer.close()
             internals.put_plan(self._storage.path, None)
 
-    def _start_run(self, rank: int, world_size: int, where: Mapping[str, Any]) -> Run:
-        about = {"storage_path": _storage.uri(self._storage.filesystem, self._storage.path)}
+    def _start_run(self, rank: int, world_size: int, where: Mapping[str, Any]) -> ActiveRun:
+        about = {"storage_path": storage.uri(self._storage.filesystem, self._storage.path)}
         if self._latest:
-            about["restored_from"] = _storage.uri(self._latest[0].filesystem, self._latest[0].path)
+            about["restored_from"] = storage.uri(self._latest[0].filesystem, self._latest[0].path)
         facts = {name: where.get(name) for name in ("launch", "host", "pid")}
         facts |= {"params": self._params, "world_size": world_size, "attributes": clean(about)}
         if self._host:
@@ -204,7 +204,7 @@ class _Job:
         trial, parent_id = self._subject.trial, self._span_id
         return self.writer.start_run(trial, facts, rank=rank, parent_id=parent_id, span_name=name)
 
-    def _find_deleted(self, run: Run, newest: Any, step: int) -> None:
+    def _find_deleted(self, run: ActiveRun, newest: Any, step: int) -> None:
         """Train has applied `num_to_keep` by now, and says nothing of it."""
         filesystem, paths = newest.filesystem, list(self._kept)
         with contextlib.suppress(OSError):

@@ -9,12 +9,12 @@ from typing import Any
 
 from ray import tune
 
-from otel_ml._cluster import internals
-from otel_ml._errors import ConfigError
-from otel_ml._health import Health
-from otel_ml.integrations.ray import _options, _results
-from otel_ml.integrations.ray._session import Session
-from otel_ml.integrations.ray._trial import TrialLife
+from otel_ml._base.errors import ConfigError
+from otel_ml._base.health import Health
+from otel_ml._ray import internals, results
+from otel_ml._ray.driver import Driver
+from otel_ml._ray.tune_trial import TrialLife
+from otel_ml.integrations.ray import _options
 
 # A trial that an alarm stops has this long to report once more, and so to end in good order.
 GRACE_S = 15.0
@@ -103,7 +103,7 @@ class _Sweep:
     def __init__(self, settings: _options.Settings) -> None:
         self.health, self.broken = Health(), False
         self._settings = settings
-        self._session: Session | None = None
+        self._session: Driver | None = None
         self._lives: dict[str, TrialLife] = {}
         self._seen = 0
         self._stops: collections.deque[tuple[str | None, str]] = collections.deque()
@@ -157,8 +157,8 @@ class _Sweep:
         if self._session:
             self._session.close()
 
-    def _open(self, storage: internals.Storage) -> None:
-        self._session = Session(self._settings, storage, controls=self)
+    def _open(self, storage: internals.RayStorage) -> None:
+        self._session = Driver(self._settings, storage, controls=self)
         self._session.at_close.append(self._end_trials)
         self._session.at_poll.append(self._sample_checkpoint_ages)
         self.health = self._session.writer.health
@@ -208,7 +208,7 @@ class _Sweep:
         lives, self._lives = self._lives, {}
         for life in lives.values():
             if life.trial is culprit:
-                life.fail(_results.parse_error(str(error)), final=True)
+                life.fail(results.parse_error(str(error)), final=True)
             elif life.trial.status == "ERROR":
                 life.fail(final=True)
             else:

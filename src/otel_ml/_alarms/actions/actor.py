@@ -1,0 +1,248 @@
+"""Records firings, and carries out their actions on threads of its own."""
+
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from otel_ml._alarms.actions import effects
+from otel_ml._alarms.actions.notice import Notice
+from otel_ml._alarms.engine.monitor import Change
+from otel_ml._alarms.language import expression, rules
+from otel_ml._alarms.language.actions import Action
+from otel_ml._alarms.language.rules import Alarm
+from otel_ml._base.errors import ConfigError, Error
+from otel_ml._base.secrets import scrub
+from otel_ml._base.text import printable
+from otel_ml._base.timing import Deadline
+from otel_ml._model.params import clean
+from otel_ml._model.records import ALARM_ACTION, ALARM_CLEARED, ALARM_FIRING, Event, RunKey
+from otel_ml._record.writer import Writer
+
+TIMEOUT_S = 30.0
+RAY_TIMEOUT_S = {"teardown_cluster": 900.0, "stop_job": 120.0}
+FLUSH_S = 30.0
+SAME_TARGET_S = 600.0  # Fifty trials that meet one rule need one teardown.
+WORKERS = 8
+MAX_WAITING = 1000
+
+_STOPS = ("stop_trial", "stop_experiment")
+_DESTRUCTIVE = ("stop_job", "teardown_cluster", "command", "callable")
+_GRACE_S = 2.0  # For an action to report its own timeout.
+
+
+class Controls(Protocol):
+    """How trials are stopped. Both are called on the alarms' thread, and must return at once."""
+
+    def stop_trial(self, trial: str, reason: str) -> object: ...
+
+    def stop_experiment(self, reason: str) -> object: ...
+
+
+class ActionResult(NamedTuple):
+    ok: bool
+    detail: str
+
+
+class _Step(NamedTuple):
+    action: Action
+    effect: effects.Effect | None  # None for the two stops.
+
+
+@dataclass(eq=False)
+class Firing:
+    """A change, with where it is recorded."""
+
+    change: Change
+    notice: Notice
+    writer: Writer
+    subject: RunKey | None
+    dry_run: bool
+
+    def record(self, by: str) -> None:
+        told, cleared = self.notice, self.change.cleared
+        about = {"alarm": told.alarm, "when": told.when, "trial": told.trial, "step": told.step}
+        body = clean({**about, "notice": told.text, "dry_run": self.dry_run, "by": by})
+        # Not cleaned, which would take `last("loss/token")` for a credential.
+        body["values"] = dict(told.values)
+        if cleared:
+            body["reason"] = cleared
+        name, origin = ALARM_CLEARED if cleared else ALARM_FIRING, self.writer.origin
+        self.writer.submit(
+            Event(origin, self.subject, self.change.time_ns, name, body), always=True
+        )
+
+
+class Actor:
+    """Raises ConfigError for an action that cannot work here, and nothing afterwards.
+
+    `flush` delivers the telemetry, and `tell` is given each action's result in a sentence.
+    """
+
+    def __init__(
+        self,
+        alarms: Sequence[Alarm],
+        *,
+        controls: Controls | None,
+        flush: Callable[[Writer, float], bool],
+        tell: Callable[[Firing, Action, ActionResult], None],
+    ) -> None:
+        self._controls, self._flush, self._tell = controls, flush, tell
+        self._plans = {alarm.name: self._plan(alarm) for alarm in alarms}
+        self._queue: queue.SimpleQueue[Firing | None] = queue.SimpleQueue()
+        self._left: dict[Firing, list[_Step]] = {}
+        self._idle, self._lock = threading.Event(), threading.RLock()
+        self._idle.set()
+        self._done: dict[Action, float] = {}
+        self._closing: Deadline | None = None
+        self._workers = 0
+
+    def start(self) -> None:
+        # Python 3.12 starts no thread at exit, which is when the last step may be evaluated.
+        if any(step.effect for plan in self._plans.values() for step in plan):
+            self._hire()
+
+    def act(self, firing: Firing, *, outward: bool = True) -> None:
+        """Stops happen at once. The rest follow in order, unless `outward` is false."""
+        steps = []
+        for step in self._plans[firing.notice.alarm]:
+            if firing.dry_run:
+                self._record(firing, step.action, ActionResult(True, "not done: this is a dry run"))
+            elif step.effect is None:
+                self._record(firing, step.action, _attempt(self._stop, firing, step.action))
+            elif outward and len(self._left) >= MAX_WAITING:
+                self._record(
+                    firing, step.action, ActionResult(False, "too many actions are waiting")
+                )
+            elif outward:
+                steps.append(step)
+        if steps:
+            with self._lock:
+                self._left[firing] = steps
+                self._idle.clear()
+            self._queue.put(firing)
+            if self._workers < min(WORKERS, len(self._left)):
+                self._hire()
+
+    def close(self, deadline: Deadline) -> None:
+        self._closing = deadline
+        deadline.wait(self._idle, "the actions of alarms")
+        with self._lock:
+            left, self._left = self._left, {}
+        for firing, steps in left.items():
+            for number, step in enumerate(steps):
+                what = "was not started before" if number else "had not finished at"
+                self._record(firing, step.action, ActionResult(False, f"it {what} the exit"))
+        for _ in range(self._workers):
+            self._queue.put(None)
+
+    def _plan(self, alarm: Alarm) -> list[_Step]:
+        steps = []
+        try:
+            for action in map(Action.resolved, rules.actions_of(alarm)):
+                if action.kind in _STOPS and self._controls is None:
+                    raise ConfigError(
+                        f'"{action.kind}" works only inside the job: in init(alarms=...) or the '
+                        'Tune callback. From outside, use "stop_job:ID" or a command.'
+                    )
+                one_trial = expression.is_per_trial(rules.condition(alarm))
+                if action.kind == "stop_trial" and not one_trial:
+                    raise ConfigError('"stop_trial" needs a condition about one trial.')
+                effect = None if action.kind in _STOPS else effects.prepare(action)
+                steps.append(_Step(action, effect))
+        except ConfigError as error:
+            raise ConfigError(f"Alarm {alarm.name!r}: {error}") from None
+        return steps
+
+    def _stop(self, firing: Firing, action: Action) -> str:
+        assert self._controls
+        reason, trial = f"alarm {firing.notice.alarm}", firing.change.trial
+        if action.kind == "stop_experiment" or trial is None:
+            self._controls.stop_experiment(reason)
+        elif trial.ended is not None:
+            return "the trial had already ended"
+        else:
+            self._controls.stop_trial(trial.name, reason)
+        return "asked to stop"
+
+    def _hire(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            threading.Thread(target=self._work, name="otel_ml-actions", daemon=True).start()
+            self._workers += 1
+
+    def _work(self) -> None:
+        while firing := self._queue.get():
+            while steps := self._left.get(firing):
+                outcome = self._perform(firing, steps[0])
+                with self._lock:
+                    if firing in self._left:  # Or `close` has given up on it.
+                        self._record(firing, steps.pop(0).action, outcome)
+            with self._lock:
+                self._left.pop(firing, None)
+                if not self._left:
+                    self._idle.set()
+
+    def _perform(self, firing: Firing, step: _Step) -> ActionResult:
+        action, note = step.action, ""
+        assert step.effect
+        if action.kind in RAY_TIMEOUT_S:
+            with self._lock:
+                if time.monotonic() < self._done.get(action, 0):
+                    return ActionResult(
+                        True, "left to an earlier firing, which has the same action"
+                    )
+                self._done[action] = time.monotonic() + SAME_TARGET_S
+        if action.kind in _DESTRUCTIVE:
+            limit_s = min(FLUSH_S, self._closing.remaining_s / 2) if self._closing else FLUSH_S
+            # A destination that is down must not keep an idle cluster running.
+            note = " (not all telemetry had been delivered)"
+            with firing.writer.health.guard("Flushing before an action"):
+                note = "" if self._flush(firing.writer, limit_s) else note
+        timeout_s = firing.change.alarm.timeout_s or RAY_TIMEOUT_S.get(action.kind, TIMEOUT_S)
+        grace_s = 0 if action.kind == "callable" else _GRACE_S
+        ok, detail = _within(step.effect, firing.notice, timeout_s, grace_s)
+        if not ok and action.kind in RAY_TIMEOUT_S:
+            self._done.pop(action, None)
+        return ActionResult(ok, detail + note)
+
+    def _record(self, firing: Firing, action: Action, outcome: ActionResult) -> None:
+        outcome = outcome._replace(detail=scrub(printable(outcome.detail[:1000])))
+        body = {"alarm": firing.notice.alarm, "trial": firing.notice.trial, "action": str(action)}
+        result = {**outcome._asdict(), "dry_run": firing.dry_run}
+        firing.writer.event(ALARM_ACTION, {**body, **result}, firing.subject)
+        with firing.writer.health.guard("Reporting an alarm's action"):
+            self._tell(firing, action, outcome)
+
+
+def sentence(firing: Firing, action: Action, outcome: ActionResult) -> str:
+    verdict = "" if outcome.ok else " failed"
+    return f"Alarm {firing.notice.alarm!r}: {action}{verdict}: {outcome.detail.rstrip('.')}."
+
+
+def _within(effect: effects.Effect, told: Notice, timeout_s: float, grace_s: float) -> ActionResult:
+    """A thread cannot be killed, so one that overruns is left behind."""
+    outcomes: list[ActionResult] = []
+
+    def run() -> None:
+        outcomes.append(_attempt(effect, told, Deadline(timeout_s)))
+
+    thread = threading.Thread(target=run, name="otel_ml-action", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # At exit, where the deadline of `close` is the limit.
+        run()
+    else:
+        thread.join(timeout_s + grace_s)
+    return outcomes[0] if outcomes else ActionResult(False, f"it did not finish in {timeout_s:g} s")
+
+
+def _attempt(function: Callable[..., str], *arguments: object) -> ActionResult:
+    try:
+        return ActionResult(True, function(*arguments))
+    except Error as error:
+        return ActionResult(False, str(error))
+    except BaseException as error:  # A user's function may call sys.exit.
+        return ActionResult(False, f"{type(error).__name__}: {error}")

@@ -1,0 +1,150 @@
+"""Actions that reach outside the process, checked at set-up and ready to run."""
+
+import contextlib
+import importlib.util
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from urllib.parse import urlsplit
+
+from otel_ml._alarms.actions.notice import Notice, as_json
+from otel_ml._alarms.actions.webhook import Webhook
+from otel_ml._alarms.language.actions import Action
+from otel_ml._base.errors import ConfigError, Error
+from otel_ml._base.text import printable
+from otel_ml._base.timing import Deadline
+from otel_ml._storage import aws
+
+# Returns what happened, in a few words, or raises.
+Effect = Callable[[Notice, Deadline], str]
+
+_OUTPUT_BYTES = 2000
+_SUBJECT_CHARS = 99
+
+
+def prepare(action: Action) -> Effect:
+    """Raises ConfigError if the action cannot work here."""
+    if action.kind == "webhook":
+        return Webhook(action.target)
+    if action.kind == "sns":
+        return _publisher(action.target)
+    if action.kind == "callable":
+        return lambda notice, deadline: _call(action.target, notice)
+    if action.kind == "command":
+        if (program := shutil.which(os.path.expanduser(action.target[0]))) is None:
+            raise ConfigError(
+                f"There is no program {action.target[0].split(' ')[0]!r:.100} to run. A command "
+                'is a list with one string for each argument, such as ["scancel", "123"].'
+            )
+        return _runner([os.path.abspath(program), *action.target[1:]])
+    if action.kind == "lambda":
+        raise ConfigError("Only `otel-ml cloudwatch alarms` can call a Lambda function. Use SNS.")
+    if importlib.util.find_spec("ray") is None:
+        raise ConfigError(
+            f"{action.kind} needs the 'ray' extra. "
+            'In the otel_ml checkout, run: pip install ".[ray]"'
+        )
+    command = [sys.executable, "-m", "otel_ml._ray.command", action.kind]
+    if action.kind == "stop_job":
+        job, variables = _job(action.target)
+        return _runner([*command, job], variables)
+    if not os.path.isfile(path := os.path.abspath(os.path.expanduser(action.target))):
+        raise ConfigError(f"There is no file {path}. Name the file that was given to `ray up`.")
+    return _runner([*command, path])
+
+
+def _call(function: Callable[[Notice], object], notice: Notice) -> str:
+    function(notice)
+    return "called"
+
+
+def _job(target: str | None) -> tuple[str, dict[str, str]]:
+    if target is None:
+        try:
+            config = json.loads(os.environ["RAY_JOB_CONFIG_JSON_ENV_VAR"])
+            return str(config["metadata"]["job_submission_id"]), {}
+        except (LookupError, TypeError, ValueError):
+            raise ConfigError(
+                '"stop_job" works only in the driver of a job from `ray job submit`. Elsewhere, '
+                'name the job: "stop_job:ID" or "stop_job:http://HEAD:8265/ID".'
+            ) from None
+    if urlsplit(target).netloc:
+        address, _, job = target.rpartition("/")
+        # As an argument, RAY_ADDRESS would override it.
+        return job, {"RAY_API_SERVER_ADDRESS": address}
+    return target, {}
+
+
+def _publisher(topic: str) -> Effect:
+    client = aws.client("sns", "An alarm that notifies SNS", region=topic.split(":")[3], attempts=3)
+
+    def publish(notice: Notice, deadline: Deadline) -> str:
+        subject = f"otel_ml: {notice.alarm} in {notice.trial or notice.experiment}"
+        message = {
+            "TopicArn": topic,
+            "Subject": re.sub(r"[^ -~]", "?", subject)[:_SUBJECT_CHARS],
+            "Message": notice.text,
+        }
+        if topic.endswith(".fifo"):
+            message.update(MessageGroupId="otel_ml", MessageDeduplicationId=os.urandom(16).hex())
+        try:
+            return f"message {client.publish(**message)['MessageId']}"
+        except aws.errors() as error:
+            raise Error(aws.explain(error)) from None
+
+    return publish
+
+
+def _runner(command: Sequence[str], variables: Mapping[str, str] = {}) -> Effect:
+    folder = os.getcwd()  # Tune and Hydra change it.
+
+    def run(notice: Notice, deadline: Deadline) -> str:
+        told = {
+            f"OTEL_ML_ALARM_{key}": "" if value is None else printable(str(value))
+            for key, value in (
+                ("NAME", notice.alarm),
+                ("EXPERIMENT", notice.experiment),
+                ("TRIAL", notice.trial),
+                ("STEP", notice.step),
+            )
+        }
+        # Files, not pipes, and a session of its own: a teardown must outlive the job it ends.
+        with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as output:
+            given.write(json.dumps(as_json(notice)).encode() + b"\n")
+            given.seek(0)
+            child = subprocess.Popen(
+                command,
+                stdin=given,
+                stdout=output,
+                stderr=output,
+                cwd=folder if os.path.isdir(folder) else None,
+                env={**os.environ, **variables, **told},
+                start_new_session=True,
+            )
+            try:
+                code = child.wait(deadline.remaining_s)
+            except subprocess.TimeoutExpired:
+                _kill(child)
+                raise Error("it did not finish in time, and was killed") from None
+            output.seek(max(0, output.seek(0, os.SEEK_END) - _OUTPUT_BYTES))
+            said = output.read().decode(errors="replace").strip().rpartition("\n")[2]
+        outcome = f"exit code {code}" + (f": {said}" if said else "")
+        if code:
+            raise Error(outcome)
+        return outcome
+
+    return run
+
+
+def _kill(child: "subprocess.Popen[bytes]") -> None:
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            os.killpg(child.pid, signal.SIGKILL)
+    child.kill()
+    child.wait()

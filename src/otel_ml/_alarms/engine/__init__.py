@@ -1,0 +1,1 @@
+"""Records in, firings and clearings out."""

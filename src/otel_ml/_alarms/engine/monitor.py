@@ -1,0 +1,308 @@
+"""One alarm over one experiment."""
+
+import collections
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from otel_ml._alarms.engine import trackers, verdicts
+from otel_ml._alarms.engine.columns import Columns
+from otel_ml._alarms.engine.roster import WatchedTrial
+from otel_ml._alarms.engine.trackers import Best, Fixed, Nonfinite, Scope, Tracker
+from otel_ml._alarms.engine.trigger import Trigger
+from otel_ml._alarms.engine.verdicts import FALSE, TRUE, UNKNOWN
+from otel_ml._alarms.language import expression, rules
+from otel_ml._alarms.language.expression import Term, Trials
+from otel_ml._alarms.language.rules import Alarm
+from otel_ml._model.records import Samples
+
+MAX_NAMED = 10
+WALKED_ROWS = 64
+
+Reason = Literal["recovered", "ended", "restarted", "lost"]
+
+
+@dataclass(frozen=True)
+class Change:
+    """A firing, or with `cleared` its end. `among` names the trials that met a quantifier."""
+
+    alarm: Alarm
+    experiment: str
+    trial: WatchedTrial | None
+    step: int | None
+    time_ns: int
+    values: dict[str, float | None]
+    cleared: Reason | None = None
+    among: tuple[WatchedTrial, ...] = ()
+    unheard_s: float = 0  # How long the trial had given no sign of life.
+
+    @property
+    def key(self) -> tuple[str, str, str, str | None]:
+        trial = self.trial.name if self.trial else None
+        return self.alarm.name, self.alarm.when, self.experiment, trial
+
+
+class Rule:
+    """An alarm, compiled."""
+
+    def __init__(self, alarm: Alarm) -> None:
+        self.alarm, self.condition = alarm, rules.condition(alarm)
+        self.terms = expression.terms(self.condition)
+        nodes = expression.walk(self.condition)
+        self.quantifiers = list(dict.fromkeys(n for n in nodes if isinstance(n, Trials)))
+        self.slots: verdicts.Slots = [*self.terms, *self.quantifiers]
+        self.judge = verdicts.judge(self.condition, self.slots)
+        self.inner = [verdicts.judge(node.condition, self.slots) for node in self.quantifiers]
+        self.per_trial = expression.is_per_trial(self.condition)
+        outer = expression.terms(self.condition, into_trials=False)
+        # "The accuracy is poor and the cluster is idle" comes true only after the trial's end.
+        self.outlives_trial = self.per_trial and any(term.is_shared for term in outer)
+        # Then unknown means a gap in the data, which must not make it act twice.
+        self.stands_after_end = expression.stands_after_end(self.condition)
+
+
+class _Votes(Fixed):
+    def __init__(self, node: Trials) -> None:
+        super().__init__()
+        self.votes: dict[WatchedTrial, int] = {}
+        self._counts: collections.Counter[int] = collections.Counter()
+        self._decisive = TRUE if node.quantifier == "any" else FALSE
+
+    def vote(self, trial: WatchedTrial, verdict: int | None) -> None:
+        if (before := self.votes.get(trial)) == verdict:
+            return
+        if before:
+            self._counts[self.votes.pop(trial)] -= 1
+        if verdict:
+            self.votes[trial] = verdict
+            self._counts[verdict] += 1
+        if self._counts[self._decisive]:
+            self.full = float(self._decisive == TRUE)
+        elif self._counts[UNKNOWN] or not self.votes:
+            self.full = math.nan
+        else:
+            self.full = float(self._decisive != TRUE)
+
+
+@dataclass
+class _Case:
+    """What has a verdict: a trial, or the experiment."""
+
+    trial: WatchedTrial | None
+    trigger: Trigger
+    scope: Scope = field(default_factory=Scope)
+    spent: bool = False  # It was firing when it ended, so values that come late do not count.
+
+
+class Monitor:
+    """Each trial has its own clock, which its reports and `advance` move forward."""
+
+    def __init__(
+        self, rule: Rule, experiment: str, emit: Callable[[Change], None], pause: Callable[[], None]
+    ) -> None:
+        self.rule, self._experiment, self._emit, self._pause = rule, experiment, emit, pause
+        self._cases: dict[WatchedTrial, _Case] = {}
+        self._tallies = [_Votes(node) for node in rule.quantifiers]
+        self._copies = {term: Fixed() for term in rule.terms if term.is_shared}
+        self._shared = Scope([trackers.make(term) for term in self._copies])
+        self._whole = self._case(None)
+
+    def begin(self, trial: WatchedTrial, now: int, *, again: bool) -> None:
+        if again and (old := self._cases.get(trial)):
+            self._clear(old, "restarted", now)
+            case = self._cases[trial] = self._case(trial)
+            for slot, tracker in enumerate(old.scope.trackers):
+                if isinstance(tracker, Best):
+                    case.scope.trackers[slot], tracker.resumed = tracker, True
+        elif trial not in self._cases:
+            self._cases[trial] = self._case(trial)
+        case = self._cases[trial]
+        case.scope.ended = case.spent = False
+        case.scope.now = max(case.scope.now, now)
+        self._vote(case)
+
+    def expect(self, trial: WatchedTrial, since: int, *, delegating: bool = False) -> None:
+        """A report is due from `since` on, unless the trial's process is busy with others."""
+        scope = self._cases[trial].scope
+        scope.expected, scope.delegating = max(scope.expected or 0, since), delegating
+        scope.now = max(scope.now, since)
+
+    def end(self, trial: WatchedTrial, now: int) -> None:
+        case = self._cases[trial]
+        case.scope.ended = True
+        if not self.rule.outlives_trial:
+            case.spent = case.spent or case.trigger.firing
+            self._clear(case, "ended", now)
+        self._settle(case, now)
+
+    def forget(self, trial: WatchedTrial | None, now: int) -> None:
+        case = self._cases.pop(trial) if trial else self._whole
+        self._clear(case, "ended" if case.scope.ended or not trial else "lost", now)
+        if trial:
+            for tally in self._tallies:
+                tally.vote(trial, None)
+
+    def take_block(self, trial: WatchedTrial, block: Columns) -> None:
+        case = self._cases[trial]
+        scope, ended = case.scope, case.scope.ended
+        scope.ended = False  # Values from a GPU can follow the end of their run.
+        if ended:
+            self._walk(case, block)
+            self.end(trial, scope.now)
+        else:
+            self._take(case, block)
+
+    def take_samples(self, trial: WatchedTrial | None, record: Samples, heard: set[Term]) -> None:
+        """Without `trial`, the samples of the whole experiment; with it, the others."""
+        scope, now = self._cases[trial].scope if trial else self._shared, record.time_ns
+        rank, fed = record.subject.rank if record.subject else 0, False
+        terms = self.rule.terms if trial else self._copies
+        for term, tracker in zip(terms, scope.trackers, strict=False):
+            for name, value, labels in record.samples if term.is_shared == (not trial) else ():
+                if name == term.name and trackers.admits(term, {"rank": rank, **labels}):
+                    tracker.add((rank, *labels.items()), name, now, scope.step or 0, value)
+                    heard.add(term)
+                    fed = True
+        if fed and trial:
+            self._settle(self._cases[trial], now)
+        elif fed:
+            self.advance(now)
+
+    def advance(self, now: int) -> None:
+        shared, rule = self._shared, self.rule
+        shared.now = max(shared.now, now)
+        for copy, tracker in zip(self._copies.values(), shared.trackers, strict=True):
+            copy.full, copy.partial = tracker.value(shared), tracker.early(shared)
+        counted = rule.outlives_trial or bool(rule.quantifiers)
+        cases = [case for case in self._cases.values() if counted or not case.scope.ended]
+        # All vote first: a verdict on half of the new votes could be one that was never true.
+        for case in cases:
+            case.scope.now = max(case.scope.now, now)
+            self._vote(case)
+            self._pause()
+        for case in cases if rule.per_trial else [self._whole]:
+            self._decide(case, now)
+            self._pause()
+
+    def firing(self) -> Iterator[tuple[Change, bool]]:
+        """Each firing as it is now, and whether its condition is known to hold."""
+        for case in (self._whole, *self._cases.values()):
+            if case.trigger.firing:
+                yield self._change(case, None), self.rule.judge(case.scope) == TRUE
+
+    def set_firing(self, trial: WatchedTrial | None, firing: bool) -> bool:
+        """Returns whether there is anything that could be firing."""
+        case = self._cases[trial] if trial else self._whole
+        if possible := not case.scope.ended or self.rule.outlives_trial:
+            case.trigger.set(firing)
+        return possible
+
+    def _case(self, trial: WatchedTrial | None) -> _Case:
+        own: list[Tracker] = [self._copies.get(t) or trackers.make(t) for t in self.rule.terms]
+        return _Case(trial, Trigger(self.rule.alarm.for_s), Scope([*own, *self._tallies]))
+
+    def _take(self, case: _Case, block: Columns) -> None:
+        """Go step by step only where something may happen."""
+        if self._skip(case, block):
+            return
+        if len(block.times) <= WALKED_ROWS:
+            self._walk(case, block)
+            return
+        self._pause()
+        for half in block.halves:
+            self._pause()
+            self._take(case, half)
+
+    def _skip(self, case: _Case, block: Columns) -> bool:
+        """Take the block whole, if no order of its values could fire or clear anything."""
+        scope, rule = case.scope, self.rule
+        first, last = max(scope.now, block.times[0]), max(scope.now, block.times[-1])
+        bounds = [tracker.bounds(scope, block, first, last) for tracker in scope.trackers]
+        for node, tally in zip(rule.quantifiers, self._tallies, strict=True):
+            assert case.trial
+            if verdicts.possible(node.condition, rule.slots, bounds) != tally.votes.get(case.trial):
+                return False
+        judged = case if rule.per_trial else self._whole
+        outlook, now = verdicts.possible(rule.condition, rule.slots, bounds), judged.scope.now
+        if not judged.trigger.skips(outlook, max(now, first), max(now, last)):
+            return False
+        for tracker in scope.trackers:
+            tracker.extend(block)
+        _reported(scope, block.times[-1], block.steps[-1])
+        scope.now, judged.scope.now = last, max(now, last)
+        return True
+
+    def _walk(self, case: _Case, block: Columns) -> None:
+        scope, rank = case.scope, block.rank
+        points: list[list[tuple[Tracker, str, float]]] = [[] for _ in block.times]
+        for tracker in scope.trackers:
+            for row, name, value in block.points(tracker.names(block)):
+                points[row].append((tracker, name, value))
+            self._pause()
+        for time, step, row_points in zip(block.times, block.steps, points, strict=True):
+            for tracker, name, value in row_points:
+                tracker.add(rank, name, time, step, value)
+            _reported(scope, time, step)
+            self._settle(case, time)
+            self._pause()
+
+    def _settle(self, case: _Case, now: int) -> None:
+        if now > case.scope.now:
+            case.scope.now = now
+        if self._tallies:
+            self._vote(case)
+        self._decide(case if self.rule.per_trial else self._whole, case.scope.now)
+
+    def _vote(self, case: _Case) -> None:
+        assert case.trial
+        for judge, tally in zip(self.rule.inner, self._tallies, strict=True):
+            verdict = judge(case.scope)
+            # A trial that will never report again, or only holds others, must not block a verdict.
+            absent = verdict == UNKNOWN and (case.scope.ended or case.trial.has_trials)
+            tally.vote(case.trial, None if absent else verdict)
+
+    def _decide(self, case: _Case, now: int) -> None:
+        scope = case.scope
+        if now > scope.now:
+            scope.now = now
+        if case.spent or (scope.ended and not self.rule.outlives_trial):
+            return
+        verdict = self.rule.judge(scope)
+        if scope.ended and verdict == UNKNOWN and not self.rule.stands_after_end:
+            self._clear(case, "ended", now)
+        elif case.trigger.flips(verdict, scope.now):
+            self._emit(self._change(case, None if case.trigger.firing else "recovered"))
+
+    def _clear(self, case: _Case, reason: Reason, now: int) -> None:
+        case.scope.now = max(case.scope.now, now)
+        if case.trigger.firing:
+            self._emit(self._change(case, reason))
+        case.trigger.set(False)
+
+    def _change(self, case: _Case, cleared: Reason | None) -> Change:
+        met = (t for tally in self._tallies for t, vote in tally.votes.items() if vote == TRUE)
+        among = tuple(itertools.islice(dict.fromkeys(met), MAX_NAMED))
+        # An alarm about the experiment shows the values of the first trial that it is about.
+        scope = (self._cases[among[0]] if among and not case.trial else case).scope
+        values: dict[str, float | None] = {}
+        for term, tracker in zip(self.rule.terms, scope.trackers, strict=False):
+            if isinstance(tracker, Nonfinite):
+                culprits = itertools.islice(tracker.culprits.items(), MAX_NAMED)
+                values.update({name: value for (_, name), value in culprits})
+            else:
+                value = tracker.early(scope)
+                values[str(term)] = None if math.isnan(value) else float(value)
+        trial, now = case.trial, case.scope.now
+        unheard_s = max(0, now - trial.seen) / 1e9 if trial else 0
+        alarm, step = self.rule.alarm, case.scope.step
+        return Change(alarm, self._experiment, trial, step, now, values, cleared, among, unheard_s)
+
+
+def _reported(scope: Scope, time: int, step: int) -> None:
+    scope.step = step
+    if scope.reported is None or time > scope.reported:
+        scope.reported = time
+    if scope.expected is None or time > scope.expected:
+        scope.expected = time

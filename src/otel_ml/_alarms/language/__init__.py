@@ -1,0 +1,1 @@
+"""Alarms as users write them: conditions, actions and rule files."""

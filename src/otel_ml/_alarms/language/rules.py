@@ -1,0 +1,209 @@
+"""An alarm as users write it, in Python or in a TOML file."""
+
+import codecs
+import difflib
+import numbers
+import os
+import re
+import sys
+import unicodedata
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from otel_ml._alarms.language import actions, expression
+from otel_ml._base.errors import ConfigError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+if TYPE_CHECKING:
+    from otel_ml._alarms.actions.notice import Notice
+
+NAME_CHARS = 200
+FILE_BYTES = 1 << 20
+
+_KEYS = ("name", "when", "for_s", "then", "dry_run", "timeout_s")
+_EXAMPLE = "[[alarm]]\nname = \"diverged\"\nwhen = 'nonfinite()'"
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """Fires once `when` has held for `for_s` seconds, and then does each of `then` once.
+
+    With `dry_run` it only records what it would do. `timeout_s` limits each action. Raises
+    ConfigError. `docs/alarms.md` describes the conditions and the actions.
+    """
+
+    name: str
+    when: str
+    for_s: float = 0
+    then: "Sequence[str | Sequence[str] | Callable[[Notice], object]] | Callable[..., object]" = (
+        field(default=(), repr=False, compare=False)
+    )
+    _: KW_ONLY
+    dry_run: bool = False
+    timeout_s: float | None = None
+    _condition: expression.Node = field(init=False, repr=False, compare=False)
+    _actions: tuple[actions.Action, ...] = field(init=False, hash=False)
+
+    def __post_init__(self) -> None:
+        name = self.name
+        if not (isinstance(name, str) and name.strip() and name[:NAME_CHARS] == name):
+            raise ConfigError(f"An alarm's name is text of 1 to {NAME_CHARS} characters.")
+        if any(unicodedata.category(c) in ("Cc", "Cs", "Zl", "Zp") for c in name):
+            raise ConfigError(f"Alarm {name!r}: take the control characters out of its name.")
+        try:
+            self._check()
+        except ConfigError as error:
+            raise ConfigError(f"Alarm {name!r}: {error}") from None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Parsed again, because the pickle may be from a release with another kind of tree.
+        vars(self).update(state)
+        self._check()
+
+    def _check(self) -> None:
+        if not isinstance(self.when, str):
+            raise ConfigError("`when` must be text, such as 'last(\"loss\") > 10'.")
+        if not isinstance(self.dry_run, bool):
+            raise ConfigError("`dry_run` must be true or false, without quotes.")
+        _check_seconds("for_s", self.for_s, 0)
+        if self.timeout_s is not None:
+            _check_seconds("timeout_s", self.timeout_s, 0.001)
+        listed = self.then if isinstance(self.then, list | tuple) else [self.then]
+        then = () if self.then is None else tuple(listed)
+        object.__setattr__(self, "then", then)
+        object.__setattr__(self, "_condition", expression.parse(self.when))
+        object.__setattr__(self, "_actions", tuple(map(actions.parse, then)))
+        stops_one = any(action.kind == "stop_trial" for action in self._actions)
+        if stops_one and not expression.is_per_trial(self._condition):
+            raise ConfigError(
+                '"stop_trial" needs a condition about one trial, and this one is about the whole '
+                'experiment. Use "stop_experiment", or leave out any_trial and all_trials.'
+            )
+
+
+def condition(alarm: Alarm) -> expression.Node:
+    return alarm._condition
+
+
+def actions_of(alarm: Alarm) -> tuple[actions.Action, ...]:
+    return alarm._actions
+
+
+def gather(given: object) -> list[Alarm]:
+    """The alarms in an Alarm, the path of a file, or a list of either. Raises ConfigError."""
+    found: list[Alarm] = []
+    for item in given if isinstance(given, list | tuple) else [given]:
+        if isinstance(item, Alarm):
+            found.append(item)
+        elif isinstance(item, str | os.PathLike):
+            found += load(item)
+        else:
+            raise ConfigError(
+                "alarms must be an otel_ml.Alarm, the path of a TOML file or a list of them, "
+                f"not {type(item).__name__}."
+            )
+    _check_names(found)
+    return found
+
+
+def load(path: str | os.PathLike[str]) -> list[Alarm]:
+    """The alarms in a TOML file. Raises ConfigError."""
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            data = file.read(FILE_BYTES + 1)
+    except (OSError, ValueError) as error:
+        why = getattr(error, "strerror", error)
+        raise ConfigError(
+            f"Cannot read the rules in {os.fspath(path)!r:.300}: {why}. Give a TOML file."
+        ) from None
+    try:
+        if len(data) > FILE_BYTES:
+            raise ConfigError(f"It is over {FILE_BYTES >> 20} MiB, so hardly a file of rules.")
+        alarms = _alarms(_document(_decode(data)))
+        _check_names(alarms)
+    except ConfigError as error:
+        raise ConfigError(f"{Path(path)}: {error}") from None
+    return alarms
+
+
+def _check_seconds(key: str, value: Any, least: float) -> None:
+    most = expression.WINDOW_RANGE_S[1]
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not least <= value <= most:
+        raise ConfigError(f"`{key}` must be a number of seconds from {least} to {most}, unquoted.")
+
+
+def _check_names(alarms: list[Alarm]) -> None:
+    seen: set[str] = set()
+    for alarm in alarms:
+        if alarm.name in seen:
+            raise ConfigError(f"Two alarms are named {alarm.name!r}. Rename one.")
+        seen.add(alarm.name)
+
+
+def _decode(data: bytes) -> str:
+    encoding = "utf-8"
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in data[:2]:
+        encoding = "utf-16-le" if data[0] else "utf-16-be"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        # A guessed encoding would misread a metric's name, and its alarm would never fire.
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"Line {line} is not {encoding.upper()}. Save it as UTF-8.") from None
+    # Files joined with `cat` have a BOM in the middle, and DOS tools end one with Ctrl-Z.
+    return re.sub(r"(?m)^\ufeff+", "", re.sub(r"\r+\n|\r", "\n", text)).rstrip("\x1a")
+
+
+def _document(text: str) -> dict[str, Any]:
+    try:
+        return dict(tomllib.loads(text))
+    except RecursionError:
+        raise ConfigError("Its lists are nested too deeply.") from None
+    except ValueError as error:
+        # The line itself is not shown, since it may hold a webhook.
+        place = re.search(r"line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1 if place else -1]
+        hint = ""
+        if re.search("[“”„‘’]", line):
+            hint = " That line has curly quotes: use straight ones."
+        elif line.startswith("```"):
+            hint = " Take out the lines of backticks."
+        elif re.search("[\xa0\u2000-\u200b\u202f\u3000]", line):
+            hint = " That line has a non-breaking or invisible space: use a plain one."
+        elif re.match(r"""\s*when\s*=\s*(?:[^'"\s]|".*".*"|'.*'.*')""", line):
+            hint = " Put a condition in single quotes, as in when = 'last(\"loss\") > 10'."
+        elif "\\" in line:
+            hint = " Put text that has backslashes in single quotes."
+        raise ConfigError(f"It is not valid TOML: {error}.{hint}") from None
+
+
+def _alarms(document: dict[str, Any]) -> list[Alarm]:
+    tables = document.pop("alarm", None)
+    if document or not isinstance(tables, list) or not tables:
+        found = f"{next(iter(document))!r:.60} is not expected" if document else "No alarm is found"
+        raise ConfigError(f"{found}. Start each with [[alarm]], as in:\n{_EXAMPLE}")
+    alarms = []
+    for number, table in enumerate(tables, 1):
+        if not isinstance(table, dict):
+            raise ConfigError(f"Alarm {number} is not a table. Write each as in:\n{_EXAMPLE}")
+        which = f"Alarm {table.get('name', number)!r:.60}"
+        for key in table:
+            if key not in _KEYS:
+                close = difflib.get_close_matches(key.lower(), _KEYS, n=1)
+                hint = f"Did you mean {close[0]}?" if close else f"Use: {', '.join(_KEYS)}."
+                raise ConfigError(f"{which} has the unknown key {key!r:.60}. {hint}")
+        if missing := [key for key in _KEYS[:2] if key not in table]:
+            raise ConfigError(f"{which} has no `{missing[0]}`.")
+        alarms.append(Alarm(**table))
+    return alarms

@@ -1,0 +1,1 @@
+"""Alarms as rules of Prometheus and CloudWatch."""

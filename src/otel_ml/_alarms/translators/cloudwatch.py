@@ -1,0 +1,185 @@
+"""Rules as PutMetricAlarm requests, on exactly the series that `cloudwatch://` publishes."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import quote
+
+from otel_ml._alarms.language import expression, rules
+from otel_ml._alarms.language.actions import Action
+from otel_ml._alarms.language.expression import Term
+from otel_ml._alarms.language.rules import Alarm
+from otel_ml._alarms.translators import metric_math
+from otel_ml._alarms.translators.metric_math import NotTranslatable
+from otel_ml._base.errors import ConfigError
+from otel_ml._destinations.cloudwatch.series import (
+    NONFINITE,
+    STEP,
+    CloudWatchSeries,
+    Scheme,
+    ascii_text,
+)
+
+MAX_ACTIONS = 5
+
+_BY_MACHINE = ("hw.", "system.", "otel_ml.gpu.")
+# An alarm has to name every dimension, so these cannot be read without their attribute.
+_ATTRIBUTES = {
+    "cluster.resource.": "resource",
+    "otel_ml.dropped": "reason",
+    "process.cpu.time": "cpu.mode",
+    "process.disk.io": "disk.io.direction",
+}
+
+
+def name_of(scheme: Scheme, *scope: str) -> str:
+    """An alarm's name from its rule, experiment and trial. Fewer of them give a prefix."""
+    parts = (quote(ascii_text(part, 1024), safe=" =,:@+") for part in (scheme.namespace, *scope))
+    return "/".join(["otel-ml", *(ascii_text(part, 60) for part in parts)])
+
+
+def is_within(name: str, scheme: Scheme, *scope: str) -> bool:
+    return f"{name}/".startswith(f"{name_of(scheme, *scope)}/")
+
+
+class Template:
+    """One rule, which gives an alarm for each trial or experiment. Raises Unfaithful.
+
+    `notify` are done as well as the rule's own actions, and stand in for those that CloudWatch
+    cannot do.
+    """
+
+    def __init__(self, rule: Alarm, scheme: Scheme, region: str, notify: Sequence[Action]) -> None:
+        self.rule, self._scheme = rule, scheme
+        condition = rules.condition(rule)
+        self.per_trial = expression.is_per_trial(condition)
+        self._math = metric_math.translate(condition, rule.for_s, scheme.period_s)
+        for term, _ in self._math.inputs:
+            self._check(term)
+        self._actions = _arns(rules.actions_of(rule), notify, region)
+
+    def series(self, experiment: str, trial: str | None) -> list[CloudWatchSeries]:
+        found = []
+        for term, _ in self._math.inputs:
+            dimensions = {"experiment": experiment, **dict(term.where)}
+            if trial is not None and not term.is_shared:
+                dimensions["trial"] = trial
+            name = term.name or STEP
+            if term.function == "nonfinite":
+                name = NONFINITE
+                dimensions.update({"name": term.name} if term.name else {})
+            found.append(CloudWatchSeries.of(name, dimensions))
+        return found
+
+    def request(self, experiment: str, trial: str | None) -> dict[str, Any]:
+        math, queries = self._math, []
+        for at, series in enumerate(self.series(experiment, trial)):
+            metric = {"Namespace": self._scheme.namespace, **series.for_api()}
+            stat = {"Metric": metric, "Period": math.period_s, "Stat": math.inputs[at].statistic}
+            queries.append({"Id": f"m{at}", "MetricStat": stat, "ReturnData": False})
+        scope = (self.rule.name, experiment, *([] if trial is None else [trial]))
+        return {
+            "AlarmName": name_of(self._scheme, *scope),
+            "AlarmDescription": ascii_text(" ".join(self.rule.when.split()), 1024),
+            "Metrics": [
+                *queries,
+                {"Id": "holds", "Expression": math.expression, "ReturnData": True},
+            ],
+            "ComparisonOperator": "GreaterThanThreshold",
+            "Threshold": 0,
+            "EvaluationPeriods": math.periods,
+            "DatapointsToAlarm": math.periods,
+            "TreatMissingData": math.missing,
+            "ActionsEnabled": not self.rule.dry_run,
+            "AlarmActions": self._actions,
+        }
+
+    def _check(self, term: Term) -> None:
+        name, where, dimensions = term.name or "", dict(term.where), self._scheme.dimensions
+        if name.startswith(_BY_MACHINE):
+            raise NotTranslatable(
+                f"{name} is published for each host or GPU, and CloudWatch cannot tell which of "
+                "them a trial holds"
+            )
+        if name and not self._scheme.wants(name):
+            raise NotTranslatable(f"{name!r} is left out by metrics= in the address")
+        for start, attribute in _ATTRIBUTES.items():
+            if name.startswith(start) and attribute not in where:
+                raise NotTranslatable(
+                    f'{name} has a series for each {attribute}: add {attribute}="..."'
+                )
+        if term.is_shared:
+            return
+        if "trial" not in dimensions:
+            raise NotTranslatable("it is about each trial: add trial to dimensions= in the address")
+        if "rank" in where and "rank" not in dimensions:
+            raise NotTranslatable(
+                f"{term} is about one rank: add rank to dimensions= in the address"
+            )
+        if "rank" in dimensions and "rank" not in where:
+            raise NotTranslatable(
+                f"each rank has its own series of {term}: name one with rank=, or take rank out "
+                "of dimensions= in the address"
+            )
+
+
+def _arns(own: Sequence[Action], notify: Sequence[Action], region: str) -> list[str]:
+    arns = []
+    for given in (*own, *notify):
+        try:
+            action = given.resolved()
+        except ConfigError as error:
+            if notify:
+                continue
+            raise NotTranslatable(str(error).rstrip(".")) from None
+        if action.kind in ("sns", "lambda"):
+            if action.target.split(":")[3] != region or action.target.endswith(".fifo"):
+                raise NotTranslatable(f"{action.target} must be in {region}, and not a FIFO topic")
+            arns.append(action.target)
+        elif not notify:
+            raise NotTranslatable(
+                f"CloudWatch cannot do {action}. Give --notify with an SNS topic or a Lambda "
+                "function that stands in for it"
+            )
+    if len(arns := list(dict.fromkeys(arns))) > MAX_ACTIONS:
+        raise NotTranslatable(f"an alarm has at most {MAX_ACTIONS} actions")
+    return arns
+
+
+def scopes(
+    published: Sequence[CloudWatchSeries], experiment: str | None, trials: Sequence[str]
+) -> dict[str, list[str]]:
+    """The trials of each experiment: those that are given, or else those that have reported."""
+    found: dict[str, dict[str, None]] = {}
+    if experiment is not None:
+        found[ascii_text(experiment, 1024)] = {}
+    for series in published:
+        dimensions = dict(series.dimensions)
+        known = found.setdefault(dimensions["experiment"], {})
+        if series.name == STEP and "trial" in dimensions:
+            known[dimensions["trial"]] = None
+    if trials and experiment is not None:
+        return {name: list(dict.fromkeys(trials)) for name in found}
+    return {
+        name: [one for one in known if not trials or one in (ascii_text(t, 1024) for t in trials)]
+        for name, known in found.items()
+    }
+
+
+def doubts(
+    template: Template, wanted: Sequence[CloudWatchSeries], published: Sequence[CloudWatchSeries]
+) -> list[str]:
+    """Warnings of alarms that may wait in vain, and of trials that get none."""
+    absent = collections.Counter(series.name for series in set(wanted).difference(published))
+    lines = [
+        f"Alarm {template.rule.name!r} reads {name!r}, and CloudWatch lists no data for "
+        f"{count:,} of its series. Check the name, unless it has yet to be reported."
+        for name, count in sorted(absent.items())
+        if name != NONFINITE
+    ]
+    if template.per_trial and any(s.name == STEP and s == s.folded() for s in published):
+        lines.append(
+            f"Alarm {template.rule.name!r} does not cover the trials that were folded into their "
+            "experiment. Raise max_series in the job's address."
+        )
+    return lines

@@ -1,0 +1,183 @@
+"""A rule's condition as CloudWatch metric math, where that keeps its meaning.
+
+CloudWatch has only each period's minimum, maximum, sum and count. It reads a missing value as 0
+beside another series, and judges a window before the window is full.
+"""
+
+import decimal
+from typing import NamedTuple
+
+from otel_ml._alarms.engine import verdicts
+from otel_ml._alarms.language import expression
+from otel_ml._alarms.language.expression import (
+    Arithmetic,
+    Compare,
+    Logic,
+    Node,
+    Not,
+    Number,
+    Term,
+    Unary,
+)
+
+MAX_METRICS = 10
+MAX_CHARS = 2048
+
+_STATISTICS = {"mean": "Average", "min": "Minimum", "max": "Maximum"}
+_LATEST = ("last", "step")
+_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
+_WINDOW_INSTEAD = "Use min, max or mean over a window"
+_NO_ORDER = "needs the order of values, and CloudWatch has only each period's statistics"
+_UNTRANSLATABLE = {
+    "silent_s": "cannot be told from a trial that has finished",
+    **dict.fromkeys(("rate", "step_rate", "steps_since_min", "steps_since_max"), _NO_ORDER),
+}
+
+
+class NotTranslatable(Exception):
+    """CloudWatch would fire at other times, or do other things. The message says why."""
+
+
+class Input(NamedTuple):
+    term: Term
+    statistic: str
+
+
+class MetricMath(NamedTuple):
+    expression: str  # 1 in a period in which the condition holds. It calls `inputs[0]` m0.
+    inputs: list[Input]
+    period_s: int
+    periods: int
+    missing: str  # TreatMissingData.
+
+
+def translate(condition: Node, for_s: float, published_period_s: int) -> MetricMath:
+    """Raises Unfaithful."""
+    terms = expression.terms(condition)
+    for term in terms:
+        if why := _UNTRANSLATABLE.get(term.function):
+            raise NotTranslatable(f"{term} {why}")
+    windows = {term.window_s or 0 for term in terms if term.function in _STATISTICS}
+    period_s = _period_s(windows, published_period_s)
+    if for_s % period_s:
+        raise NotTranslatable(
+            f"CloudWatch would look at it every {period_s} s, so for_s must be a multiple of that"
+        )
+    # A window is looked at on both ends of for_s, while latest values have to fill it.
+    periods = int(for_s // period_s) + (1 if windows or not for_s else 0)
+    days = 7 if period_s >= 3600 else 1
+    if periods * period_s > days * 86_400:
+        raise NotTranslatable(f"with this period, CloudWatch looks back at most {days * 24} hours")
+    writer = _MathBuilder(lasting=for_s > 0, alone=len(terms) == 1)
+    text = f"IF({writer.condition(condition, False, frozenset())}, 1, 0)"
+    if len(writer.inputs) > MAX_METRICS or len(text) > MAX_CHARS:
+        raise NotTranslatable(
+            f"an alarm takes {MAX_METRICS} statistics and {MAX_CHARS:,} characters. Split it"
+        )
+    missing = "notBreaching"
+    if all(_is_kept(term) for term in terms):
+        # Under `missing`, a breach that is followed by silence still lasts long enough to fire.
+        missing = "missing" if for_s else "ignore"
+    return MetricMath(text, writer.inputs, period_s, periods, missing)
+
+
+def _period_s(windows: set[float], published_s: int) -> int:
+    if len(windows) > 1:
+        raise NotTranslatable("an alarm has one period, so its windows must be of one length")
+    period_s = next(iter(windows), max(published_s, 10))
+    if period_s % published_s:
+        raise NotTranslatable(
+            f"its window must be a multiple of period_s, which is {published_s} s"
+        )
+    if period_s not in (10, 20, 30) and period_s % 60:
+        raise NotTranslatable("its window must be 10, 20 or 30 s, or whole minutes")
+    return int(period_s)
+
+
+def _is_kept(term: Term) -> bool:
+    """Whether it keeps its value between reports, which may be hours apart."""
+    return term.function in _LATEST and not term.is_sample and term.window_s is None
+
+
+class _MathBuilder:
+    """Moves each `not` into the comparisons, after which unknown and false can both be 0."""
+
+    def __init__(self, *, lasting: bool, alone: bool) -> None:
+        self.inputs: list[Input] = []
+        self._lasting, self._alone = lasting, alone
+
+    def condition(self, node: Node, negated: bool, above: frozenset[str]) -> str:
+        """`above` holds the operators that join `node` to the rest."""
+        if isinstance(node, Not):
+            return self.condition(node.operand, not negated, above)
+        if isinstance(node, Logic):
+            word = "AND" if (node.operator == "and") != negated else "OR"
+            parts = (self.condition(operand, negated, above | {word}) for operand in node.operands)
+            return f" {word} ".join(f"({part})" for part in parts)
+        if isinstance(node, Compare):
+            sign = verdicts.OPPOSITE[node.operator] if negated else node.operator
+            return self._comparison(sign, node.left, node.right, above)
+        if not isinstance(node, Term):
+            raise NotTranslatable(
+                "an alarm cannot speak of any or all trials. Without any_trial, each gets its own"
+            )
+        if negated or self._lasting or "AND" in above or node.is_sample:
+            raise NotTranslatable(
+                f"CloudWatch counts a metric's non-finite values but not how long they last, so "
+                f"{node} cannot go with `not`, `and`, for_s or a sample"
+            )
+        return f"{self._input(node, 'Sum')} > 0"
+
+    def _comparison(self, sign: str, left: Node, right: Node, above: frozenset[str]) -> str:
+        if not expression.terms(left):
+            sign, left, right = _MIRRORED.get(sign, sign), right, left
+        terms = expression.terms(Compare(sign, left, right))
+        if not terms:
+            raise NotTranslatable("one of its comparisons reads no data")
+        if isinstance(left, Term) and not expression.terms(right):
+            if left.function in _LATEST:
+                return f"{self._latest(left, sign, above)} {sign} {self._number(right)}"
+            if verdicts.early_sides(sign, left, right)[0]:
+                return f"{self._number(left)} {sign} {self._number(right)}"
+        parts = [f"{self._number(left)} {sign} {self._number(right)}"]
+        # It has a value only where there is data both in this window and before it.
+        parts += [f"DIFF_TIME({self._number(term)}) > 0" for term in terms]
+        return " AND ".join(f"({part})" for part in parts)
+
+    def _latest(self, term: Term, sign: str, above: frozenset[str]) -> str:
+        """Without for_s, any value in a period fires it. With for_s, every value must."""
+        if sign not in _MIRRORED:
+            raise NotTranslatable(f"{term} {sign} ... {_NO_ORDER}. Compare with < or >")
+        if (joint := "OR" if self._lasting else "AND") in above:
+            raise NotTranslatable(
+                f"{term} joined by `{joint.lower()}`, {'with' if self._lasting else 'without'} "
+                f"for_s, {_NO_ORDER}. {_WINDOW_INSTEAD}"
+            )
+        if self._lasting and _is_kept(term) and not self._alone:
+            raise NotTranslatable(
+                f"{term} keeps its value between reports, but beside another series CloudWatch "
+                f"reads it as absent. {_WINDOW_INSTEAD}"
+            )
+        return self._input(term, "Maximum" if (sign[0] == ">") != self._lasting else "Minimum")
+
+    def _number(self, node: Node) -> str:
+        if isinstance(node, Number):
+            digits = format(decimal.Decimal(repr(node.value)), "f").removesuffix(".0")
+            return f"({digits})" if digits.startswith("-") else digits
+        if isinstance(node, Unary):
+            inner = self._number(node.operand)
+            return f"ABS({inner})" if node.operator == "abs" else f"(-{inner})"
+        if isinstance(node, Arithmetic):
+            return f"({self._number(node.left)} {node.operator} {self._number(node.right)})"
+        assert isinstance(node, Term)
+        if node.function not in _STATISTICS:
+            raise NotTranslatable(
+                f"CloudWatch has no latest value, so {node} can only be compared with a number. "
+                f"{_WINDOW_INSTEAD}"
+            )
+        return self._input(node, _STATISTICS[node.function])
+
+    def _input(self, term: Term, statistic: str) -> str:
+        if (wanted := Input(term, statistic)) not in self.inputs:
+            self.inputs.append(wanted)
+        return f"m{self.inputs.index(wanted)}"

@@ -1,0 +1,5 @@
+"""What held an experiment back. `docs/why.md` gives the rule for each kind of finding."""
+
+from otel_ml._analysis.diagnosis import Diagnosis, diagnose, findings
+
+__all__ = ["Diagnosis", "diagnose", "findings"]

@@ -1,0 +1,1 @@
+"""`init`, `MetricsContext` and `Archive`: the only place that wires the parts together."""

@@ -1,0 +1,150 @@
+"""`otel_ml.read`: an archive as Arrow tables."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+import pyarrow as pa
+
+from otel_ml._base import settings
+from otel_ml._base.errors import ArchiveError
+from otel_ml._base.health import log
+from otel_ml._format.layout import Selection
+from otel_ml._read.cache import Unusable
+from otel_ml._read.source import open_source
+from otel_ml._read.store import Store
+from otel_ml._read.view import View
+
+_Result = TypeVar("_Result")
+
+
+def read(
+    uri: str | os.PathLike[str] | None = None, *, progress: Callable[[int, int], None] | None = None
+) -> "Archive":
+    """Open a folder or `s3://bucket/prefix`; by default, the folder that `init()` records to.
+
+    `progress(done, total)` is called as files are read. Raises ArchiveError.
+    """
+    if uri is None:
+        uri = settings.setting("directory", None) or settings.DEFAULT_DIRECTORY
+    return Archive(uri, progress)
+
+
+class Archive:
+    """Every call sees what is stored at that moment, and reads only what it has not yet read.
+
+    `experiment=` and `trial=` narrow any table, and spare reading the rest.
+    """
+
+    def __init__(
+        self, uri: str | os.PathLike[str], progress: Callable[[int, int], None] | None = None
+    ) -> None:
+        source = open_source(uri)
+        self.uri = source.uri
+        self._store, self._lock = Store(source, progress), threading.RLock()
+        self._logged: set[str] = set()
+
+    def __repr__(self) -> str:
+        return f"otel_ml.read({self.uri!r})"
+
+    @property
+    def problems(self) -> list[str]:
+        """The files read so far that were damaged, each with what is wrong."""
+        with self._lock:
+            return self._store.feed.problems
+
+    def trials(self, *, experiment: str | None = None, trial: str | None = None) -> pa.Table:
+        """A row per trial, with the status, parameters and error of its last attempt."""
+        return self._query(experiment, trial, View.trials)
+
+    def attempts(self, *, experiment: str | None = None, trial: str | None = None) -> pa.Table:
+        """A row per rank of each attempt, with its host and GPUs."""
+        return self._query(experiment, trial, View.attempts)
+
+    def metrics(
+        self, *names: str, experiment: str | None = None, trial: str | None = None
+    ) -> pa.Table:
+        """Every stored point of the named metrics, or of all, in the order reported."""
+        return self._query(experiment, trial, lambda view: view.metrics(_checked(names)))
+
+    def curves(
+        self, *names: str, experiment: str | None = None, trial: str | None = None
+    ) -> pa.Table:
+        """Like `metrics`, from the lowest rank, without the steps that a later attempt redid."""
+        return self._query(experiment, trial, lambda v: v.metrics(_checked(names), as_curves=True))
+
+    def summary(
+        self, *names: str, experiment: str | None = None, trial: str | None = None
+    ) -> pa.Table:
+        """A row per curve: its last, lowest, highest and best values. Only `last` can be NaN."""
+        return self._query(experiment, trial, lambda view: view.summary(_checked(names)))
+
+    def samples(
+        self, *names: str, experiment: str | None = None, trial: str | None = None
+    ) -> pa.Table:
+        """GPU, host, process and cluster readings, by time."""
+        return self._query(experiment, trial, lambda view: view.samples(_checked(names)))
+
+    def spans(self, *, experiment: str | None = None, trial: str | None = None) -> pa.Table:
+        """The spans that have ended, by start."""
+        return self._query(experiment, trial, View.spans)
+
+    def events(
+        self, *names: str, experiment: str | None = None, trial: str | None = None
+    ) -> pa.Table:
+        """Starts, ends, checkpoints, alarms and changes of health, by time."""
+        return self._query(experiment, trial, lambda view: view.events(_checked(names)))
+
+    def findings(self, *, experiment: str | None = None, trial: str | None = None) -> pa.Table:
+        """What held the experiment back, with the most time lost first: `otel-ml why`."""
+        from otel_ml._analysis import findings
+
+        return self._query(experiment, trial, findings)
+
+    def sql(
+        self, query: str, *, experiment: str | None = None, trial: str | None = None
+    ) -> pa.Table:
+        """Run DuckDB SQL over tables named like the methods above. Raises ArchiveError."""
+        from otel_ml._read import sql
+
+        def run(view: View) -> pa.Table:
+            tables = {
+                "trials": view.trials,
+                "attempts": view.attempts,
+                "metrics": lambda: view.metrics(()),
+                "curves": lambda: view.metrics((), as_curves=True),
+                "summary": lambda: view.summary(()),
+                "samples": lambda: view.samples(()),
+                "spans": view.spans,
+                "events": lambda: view.events(()),
+            }
+            return sql.run(query, tables)
+
+        return self._query(experiment, trial, run)
+
+    def _query(
+        self, experiment: str | None, trial: str | None, ask: Callable[[View], _Result]
+    ) -> _Result:
+        experiment, trial = (None if name is None else str(name) for name in (experiment, trial))
+        with self._lock:
+            for _ in range(2):
+                self._store.refresh(Selection(experiment, trial))
+                for problem in self.problems:
+                    if problem not in self._logged:
+                        self._logged.add(problem)
+                        log.warning("otel_ml: %s", problem)
+                try:
+                    return ask(View(self._store, experiment, trial))
+                except Unusable as error:
+                    failure = error
+                    self._store.reset()
+        raise ArchiveError(
+            f"The cache cannot be read ({failure}). Set OTEL_ML_CACHE_DIR elsewhere."
+        )
+
+
+def _checked(names: tuple[str, ...]) -> tuple[str, ...]:
+    if not all(isinstance(name, str) for name in names):
+        raise ArchiveError('Give each name as an argument of its own: metrics("loss", "acc").')
+    return names

@@ -1,0 +1,220 @@
+"""What a training script holds."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from otel_ml._base.errors import CheckpointError, ConfigError, Error, TelemetryError
+from otel_ml._base.health import log
+from otel_ml._model.params import as_mapping, check_name, check_params, clean, describe_error
+from otel_ml._record import exits
+from otel_ml._record.run import ActiveRun
+from otel_ml._record.scopes import SpanScope, TimerScope
+from otel_ml._record.values import READY
+from otel_ml._record.writer import Writer
+
+if TYPE_CHECKING:
+    from otel_ml._checkpoints.manager import CheckpointManager
+    from otel_ml._checkpoints.store import Checkpoint
+
+_now_ns = time.time_ns
+# Steps near the ends of int64 take the general path, which checks them.
+_LOWEST_STEP, _HIGHEST_STEP = -(2**62), 2**62
+
+
+@dataclass
+class Session:
+    """What the trials under one `init()` share."""
+
+    writer: Writer
+    facts: dict[str, Any]
+    strict: bool
+    keeper: "CheckpointManager | None" = None
+    undo: list[Callable[[], None]] = field(default_factory=list)
+
+
+class MetricsContext:
+    """Records one trial. Made by `otel_ml.init()` and `trial()`, and usable from any thread."""
+
+    def __init__(self, session: Session, run: ActiveRun, *, root: bool) -> None:
+        self._session, self._run, self._root = session, run, root
+        self._inbox, self._subject = session.writer.inbox, run.subject
+        self._closed = False
+        self._ambient = (sys.exc_info()[1], exits.uncaught())
+
+    @property
+    def experiment(self) -> str:
+        return self._session.writer.origin.experiment
+
+    @property
+    def name(self) -> str:
+        """The trial's name."""
+        return self._subject.trial
+
+    @property
+    def rank(self) -> int:
+        return self._subject.rank
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether an alarm, or SIGTERM under `handle_sigterm`, has asked this trial to stop."""
+        return self._run.stop_reason is not None
+
+    def report(
+        self, values: Mapping[Any, Any], *, step: int | None = None, group: str | None = None
+    ) -> None:
+        """Queue one step's values. Never raises, and never waits for a disk, network or GPU.
+
+        Without `step`, it is the one after the last reported. `group` prefixes each name.
+        """
+        run, inbox = self._run, self._inbox
+        if step is None:
+            step = run.next_step or 0
+        if type(values) is dict and type(step) is int and (group is None or type(group) is str):
+            copy = values.copy()
+            # A plain loop is quicker here than any of the built-ins that would say the same.
+            for value in copy.values():
+                if type(value) is not float and type(value) not in READY:
+                    break
+            else:
+                count = len(copy)
+                if (
+                    inbox.entered + count <= inbox.limit
+                    # The interpreter compares small integers more quickly.
+                    and ((step >= 0 and step < 10**9) or _LOWEST_STEP < step < _HIGHEST_STEP)
+                    and not run.ended
+                ):
+                    inbox.entered += count
+                    run.next_step = step + 1
+                    inbox.items.append((self._subject, _now_ns(), step, group, copy))
+                    return
+        run.report(values, step, group)
+
+    def timer(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """Time a phase of a step, in seconds, as the metric `time/NAME`.
+
+        It belongs to the step after the last one reported, so report at the end of each step.
+        """
+        return TimerScope(self._run, name)
+
+    def span(
+        self, name: str, attributes: Mapping[str, Any] | None = None
+    ) -> contextlib.AbstractContextManager[None]:
+        """Record a stretch of work, nested in the span around it, with any exception it raises."""
+        return SpanScope(self._run, name, attributes)
+
+    def trial(self, name: str, params: Any = None) -> "MetricsContext":
+        """Start another trial of this experiment, such as a fold or a point of a sweep."""
+        facts = {**self._session.facts, "params": check_params(params)}
+        run = self._session.writer.start_run(
+            check_name("trial", name), facts, rank=self.rank, parent_id=self._subject.run
+        )
+        if not self._run.facts.get("has_trials"):
+            self._run.announce(has_trials=True)
+        return MetricsContext(self._session, run, root=False)
+
+    def set_params(self, params: Any) -> None:
+        """Add to this attempt's parameters, for those that are known only after `init`."""
+        if params is not None and as_mapping(params) is None:
+            self._session.writer.health.warn("params", "set_params() takes a dict; try vars(...).")
+        self._run.announce(params={**self._run.facts["params"], **clean(params)})
+
+    def checkpoint(
+        self, *, step: int, metrics: Mapping[str, Any] | None = None, wait: bool = False
+    ) -> contextlib.AbstractContextManager[Path]:
+        """Give a folder to save into, and commit it in the background when the block ends.
+
+        Raises CheckpointError for an earlier commit that failed, or with `wait` for this one.
+        Only rank 0 saves; every rank can restore.
+        """
+        return self._keeper().checkpoint(self._run, step=step, metrics=metrics, wait=wait)
+
+    def latest_checkpoint(self) -> "Checkpoint | None":
+        """The trial's newest committed checkpoint that passes its checksums, in a local folder."""
+        return self._keeper().latest(self._run)
+
+    def best_checkpoint(self) -> "Checkpoint | None":
+        """Like `latest_checkpoint`, by the store's `by` and `mode`."""
+        return self._keeper().best(self._run)
+
+    def flush(self, timeout_s: float = 5.0) -> bool:
+        """Wait until all reported so far is on disk and delivered, and return whether it is."""
+        done = self._session.writer.flush(timeout_s)
+        self._raise_if_strict([] if done else [f"flush() did not finish in {timeout_s:g} s."])
+        return done
+
+    def stats(self) -> dict[str, Any]:
+        """Counts of values `reported`, `written`, `queued` and `dropped` (by reason), background
+        `errors`, and the state of the `destinations`, for this whole process."""
+        return self._session.writer.stats()
+
+    def close(self) -> None:
+        """End the trial. The context that `init` returned also delivers what is left, within
+        `close_timeout_s`. Called in an `except` or `finally` block, it records that exception."""
+        error = sys.exc_info()[1]
+        self._finish(None if error in self._ambient else error)
+
+    def __enter__(self) -> "MetricsContext":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        self._finish(error)
+
+    def _close_at_exit(self) -> None:
+        error = exits.uncaught() or sys.exc_info()[1]
+        try:
+            self._finish(None if error in self._ambient else error)
+        except Error as failure:  # Nobody is left to catch it.
+            log.warning("otel_ml: %s", failure)
+
+    def _finish(self, error: BaseException | None) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            if self._session.keeper:
+                self._session.keeper.finish(None if self._root else self._run)
+        except BaseException as failure:
+            self._end(error or failure)
+            if error is None or not isinstance(failure, CheckpointError):
+                raise
+            log.warning("otel_ml: %s", failure)  # The loop's own exception must not be replaced.
+        else:
+            self._end(error)
+            if self._root and error is None:
+                self._raise_if_strict([])
+
+    def _end(self, error: BaseException | None) -> None:
+        writer = self._session.writer
+        others = [run for run in list(writer.runs.values()) if run is not self._run]
+        for run in [*others, self._run] if self._root else [self._run]:
+            if error is not None and not exits.is_stop(error):
+                run.end("failed", describe_error(error))
+            else:
+                run.end("finished" if error is None and not run.stop_reason else "stopped")
+        if self._root:
+            for undo in self._session.undo:
+                undo()
+            writer.close()
+        elif writer.is_child:
+            # A pool kills its workers as soon as it has their results.
+            writer.flush(2)
+
+    def _keeper(self) -> "CheckpointManager":
+        if self._session.keeper is None:
+            raise ConfigError('Name a store first: init(checkpoints=otel_ml.Checkpoints("ckpt")).')
+        return self._session.keeper
+
+    def _raise_if_strict(self, more: list[str]) -> None:
+        if self._session.strict and (trouble := self._session.writer.trouble() + more):
+            raise TelemetryError(" ".join(trouble))

@@ -1,0 +1,131 @@
+"""Set-up: strict, so that the loop can be forgiving."""
+
+import collections
+import dataclasses
+import os
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from otel_ml._api.context import MetricsContext, Session
+from otel_ml._base import settings
+from otel_ml._collect import launch
+from otel_ml._model.params import check_name, check_params, encodable
+from otel_ml._ray import worker as ray_worker
+from otel_ml._record import exits
+from otel_ml._record.writer import Options, Writer
+
+if TYPE_CHECKING:
+    from otel_ml._alarms.language.rules import Alarm
+    from otel_ml._checkpoints.store import Checkpoints
+
+_unnamed_trials: collections.Counter[str] = collections.Counter()
+
+
+def init(
+    experiment: str | None = None,
+    trial: str | None = None,
+    params: Any = None,
+    *,
+    directory: str | os.PathLike[str] | None = None,
+    send_to: Any = None,
+    alarms: "Sequence[Alarm] | Alarm | str | os.PathLike[str] | None" = None,
+    checkpoints: "Checkpoints | str | os.PathLike[str] | None" = None,
+    modes: Mapping[str, Literal["min", "max"]] | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    sample_interval_s: float | None = None,
+    close_timeout_s: float | None = None,
+    queue_size: int | None = None,
+    max_disk_mb: float | None = None,
+    strict: bool | None = None,
+    handle_sigterm: bool | None = None,
+) -> MetricsContext:
+    """Start a trial, or a new attempt of it. Raises ConfigError; afterwards nothing is raised.
+
+    An argument that is left out is read from OTEL_ML_<ARGUMENT>. `docs/reference.md` has each
+    one's meaning and default. The context closes at the end of `with`, or else at exit.
+    """
+    job, number, setting = launch.detect(), settings.number, settings.setting
+    ray = (ray_worker.membership() if "ray" in sys.modules else None) or ray_worker.Membership()
+    if ray.facts.get("guest") and experiment not in (None, ray.experiment):
+        ray = ray_worker.Membership()
+    elif ray.facts.get("guest"):
+        # A worker inherits the driver's OTEL_ML_* variables, and the driver has acted on them.
+        experiment, trial = ray.experiment, _first(trial, ray.trial)
+        directory, alarms = _first(directory, ray.directory), _first(alarms, ())
+    experiment = _first(setting("experiment", experiment), ray.experiment, "default")
+    trial = _first(setting("trial", trial), ray.trial)
+    if ray.experiment not in (None, experiment) or ray.trial not in (None, trial):
+        ray = dataclasses.replace(ray, facts={}, trace_id=None, parent_id=None)
+    options = Options(
+        experiment=check_name("experiment", experiment),
+        directory=settings.directory(_first(setting("directory", directory), ray.directory)),
+        send_to=settings.send_to(_first(send_to, ray.send_to)),
+        close_timeout_s=number("close_timeout_s", close_timeout_s, Options.close_timeout_s),
+        queue_size=number("queue_size", queue_size, Options.queue_size, least=1),
+        max_disk_mb=number("max_disk_mb", max_disk_mb, Options.max_disk_mb, least=0.01),
+    )
+    name = _default_trial(job.job) if trial is None else check_name("trial", trial)
+    shared = {
+        "launch": job.key,
+        "world_size": number("world_size", world_size, ray.world_size or job.world_size, least=1),
+        "modes": {encodable(str(k)): mode for k, mode in settings.modes(modes).items()},
+    }
+    own = {"params": check_params(settings.mapping("params", params)), "unnamed": trial is None}
+    rank = number("rank", rank, _first(ray.rank, job.rank), below=2**63)
+    interval_s = number("sample_interval_s", sample_interval_s, 2.0)
+    strict = settings.flag("strict", strict)
+    handle_sigterm = settings.flag("handle_sigterm", handle_sigterm)
+
+    writer = Writer(options, trace_id=ray.trace_id)
+    session = Session(writer, shared, strict)
+    try:
+        _attach(session, setting("alarms", alarms), setting("checkpoints", checkpoints))
+        if handle_sigterm:
+            session.undo.append(exits.on_sigterm(lambda: _ask_to_stop(writer)))
+    except BaseException:
+        writer.close(0)
+        raise
+    if trial is None and job.guessed and rank == 0:
+        writer.health.warn(
+            "trial",
+            "The launcher gives no job id, so every job with this MASTER_ADDR and MASTER_PORT is "
+            f"recorded as an attempt of trial {name!r}. Set `trial` or OTEL_ML_TRIAL.",
+        )
+    facts, kind = shared | own | ray.facts, "worker" if ray.facts.get("guest") else "trial"
+    run = writer.start_run(name, facts, rank=rank, parent_id=ray.parent_id, span_name=kind)
+    where = {"local_rank": job.local_rank, "local_world_size": job.local_world_size}
+    writer.start_sampler(run.subject, interval_s=interval_s, **(where | ray.sampler))
+    context = MetricsContext(session, run, root=True)
+    session.undo.append(exits.call_at_exit(context._close_at_exit))
+    return context
+
+
+def _first(*choices: Any) -> Any:
+    return next((choice for choice in choices if choice is not None), None)
+
+
+def _attach(session: Session, alarms: Any, checkpoints: Any) -> None:
+    if alarms:
+        from otel_ml._alarms import live
+
+        live.attach(alarms, session.writer)
+    if checkpoints is not None:
+        from otel_ml._checkpoints.manager import CheckpointManager
+
+        session.keeper = CheckpointManager(checkpoints, session.writer)
+
+
+def _default_trial(job: str | None) -> str:
+    if job is None:
+        return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}"
+    # Ranks make the same calls in the same order, so they agree on the count.
+    _unnamed_trials[job] += 1
+    return job if _unnamed_trials[job] == 1 else f"{job}-{_unnamed_trials[job]}"
+
+
+def _ask_to_stop(writer: Writer) -> None:
+    for run in list(writer.runs.values()):
+        run.stop_reason = "SIGTERM"

@@ -1,0 +1,1 @@
+"""What every layer needs: errors, limits, settings, health, pacing and files."""

@@ -1,0 +1,70 @@
+"""The account of what went wrong: every drop has a counter, every fault is logged once."""
+
+import collections
+import contextlib
+import logging
+from collections.abc import Iterator
+
+from otel_ml._base.secrets import scrub
+
+log = logging.getLogger("otel_ml")
+
+_MAX_MESSAGES = 200
+
+
+class Health:
+    """Takes no lock, so any thread may use it. Only `warn` and `drop` are free of I/O."""
+
+    def __init__(self) -> None:
+        self._dropped: dict[str, int] = collections.defaultdict(int)
+        self._errors: dict[str, str] = {}
+        self._over: set[str] = set()
+        self._warned: set[str] = set()
+        self._unlogged: collections.deque[str] = collections.deque()
+        self.error_count = 0
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        return dict(self._dropped)
+
+    @property
+    def errors(self) -> list[str]:
+        errors = self._errors.copy().items()
+        return [f"Earlier, and over now: {m}" if key in self._over else m for key, m in errors]
+
+    def drop(self, reason: str, count: int = 1) -> None:
+        if count:
+            self._dropped[reason] += count
+
+    def warn(self, key: str, message: str) -> None:
+        """Note, once per key, something the user should change. Logged by `announce`."""
+        if key not in self._warned and len(self._warned) < _MAX_MESSAGES:
+            self._warned.add(key)
+            self._unlogged.append(message)
+
+    def fail(self, key: str, message: str, *, bug: BaseException | None = None) -> None:
+        """Record a background failure, and log it the first time that `key` is seen."""
+        self.error_count += 1
+        self._over.discard(key)
+        if key not in self._errors and len(self._errors) < _MAX_MESSAGES:
+            self._errors[key] = message = scrub(message)
+            log.warning("otel_ml: %s", message, exc_info=bug)
+
+    def mark_over(self, key: str) -> None:
+        """Keep a failure on record, as one that has ended, until it happens again."""
+        self._over.add(key)
+
+    def announce(self) -> None:
+        """Log the warnings noted so far. Logging locks and writes: keep it off the hot path."""
+        with contextlib.suppress(IndexError):
+            while True:
+                log.warning("otel_ml: %s", self._unlogged.popleft())
+
+    @contextlib.contextmanager
+    def guard(self, stage: str) -> Iterator[None]:
+        """Turn an exception that nobody expected into a failure, logged with its traceback."""
+        try:
+            yield
+        except Exception as error:
+            kind = type(error).__name__
+            self.fail(f"{stage}:{kind}", f"{stage} failed: {kind}: {error}", bug=error)

@@ -1,1 +1,0 @@
-"""`otel-ml cloudwatch`: the bill, alarms and a dashboard for what `cloudwatch://` publishes."""

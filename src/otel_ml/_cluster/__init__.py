@@ -1,1 +1,0 @@
-"""The state of a Ray cluster, and the one module that knows Ray's private parts."""

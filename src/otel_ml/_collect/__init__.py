@@ -1,0 +1,1 @@
+"""What a job does not report itself: its launcher, GPUs, host and process."""

@@ -1,0 +1,158 @@
+"""The threads that take samples. GPUs have their own, because a driver call can hang for good."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Literal
+
+import pynvml
+
+from otel_ml._base.health import Health
+from otel_ml._base.timing import Deadline, begin_work
+from otel_ml._collect import devices, gpu, host
+from otel_ml._model.records import Sample
+
+# How long `stop` lets a reading in progress finish.
+_GRACE_S = 0.25
+
+
+class Sampler:
+    """Calls `emit` once per source and interval, from its own threads.
+
+    Scope `job` samples this process and its share of the node, `process` nothing but this
+    process, and `node` the host and all its GPUs.
+    """
+
+    def __init__(
+        self,
+        *,
+        emit: Callable[[list[Sample]], None],
+        on_gpus: Callable[[list[dict[str, str]]], None],
+        health: Health,
+        interval_s: float,
+        directory: Path,
+        local_rank: int = 0,
+        local_world_size: int = 1,
+        scope: Literal["job", "process", "node"] = "job",
+        gpu_ids: Sequence[str] | None = None,
+    ) -> None:
+        self._emit = emit
+        self._on_gpus = on_gpus
+        self._health = health
+        self._interval_s = min(interval_s, threading.TIMEOUT_MAX)
+        self._local_rank = local_rank
+        self._local_world_size = local_world_size
+        self._scope = scope
+        self._ids = None if scope == "node" else devices.requested_ids(gpu_ids)
+        self._sources: list[host.Host | host.Process] = []
+        if scope != "node":
+            self._sources.append(host.Process())
+        if scope == "node" or (scope == "job" and local_rank == 0):
+            self._sources.append(host.Host(directory))
+        self._threads: list[threading.Thread] = []
+        self._stopping = threading.Event()
+        self._stopped = False
+        self._in_driver_since: float | None = None
+        self._reported: set[str] = set()
+
+    def start(self) -> None:
+        """Returns at once. The first reading follows without waiting for the interval."""
+        loops = {"host": self._sample_host}
+        if not devices.hides_all(self._ids):
+            loops["gpu"] = self._sample_gpus
+        for name, loop in loops.items():
+            thread = threading.Thread(target=loop, name=f"otel_ml-{name}-sampler", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+
+    def stop(self, deadline: Deadline) -> None:
+        """A thread that hangs is left behind, and emits nothing if it wakes."""
+        self._stopping.set()
+        grace = Deadline(min(_GRACE_S, deadline.remaining_s))
+        for thread in self._threads:
+            thread.join(grace.remaining_s)
+        self._stopped = True
+
+    def _rounds(self) -> Iterator[None]:
+        while True:
+            began = time.monotonic()
+            begin_work()
+            yield
+            # However slow the readings are, rest for half of the interval.
+            rest_s = max(self._interval_s - (time.monotonic() - began), self._interval_s / 2)
+            if self._stopping.wait(rest_s):
+                return
+
+    def _deliver(self, samples: list[Sample]) -> None:
+        if samples and not self._stopped:
+            self._emit(samples)
+
+    def _fail_once(self, key: str, message: str) -> None:
+        if key not in self._reported and not self._stopped:
+            self._reported.add(key)
+            self._health.fail(key, message)
+
+    def _sample_host(self) -> None:
+        for _ in self._rounds():
+            for source in self._sources:
+                with self._health.guard("Sampling the host"):
+                    self._deliver(source.read())
+            since = self._in_driver_since
+            if since is not None and time.monotonic() - since > gpu.HUNG_AFTER_S:
+                self._fail_once(
+                    "gpu:hung",
+                    f"The NVIDIA driver has not answered for {gpu.HUNG_AFTER_S:g} s. "
+                    "GPU samples resume when it does; check `nvidia-smi`.",
+                )
+
+    def _sample_gpus(self) -> None:
+        gpus: list[gpu.Gpu] = []
+        self._in_driver_since = time.monotonic()
+        with self._health.guard("Finding GPUs"):
+            gpus = self._find_gpus()
+        self._in_driver_since = None
+        for _ in self._rounds() if gpus else ():
+            for one in gpus:
+                self._in_driver_since = time.monotonic()
+                with self._health.guard("Sampling a GPU"):
+                    reading = one.read()
+                    self._deliver(reading.samples)
+                    if reading.fault:
+                        self._gpu_failed(one.device.index, reading.fault)
+                self._in_driver_since = None
+
+    def _gpu_failed(self, index: str, reason: object) -> None:
+        self._fail_once(f"gpu:{index}", f"Cannot read GPU {index}: {reason}. Check `nvidia-smi`.")
+
+    def _find_gpus(self) -> list[gpu.Gpu]:
+        try:
+            cards = devices.find_cards()
+        except pynvml.NVMLError as error:
+            if gpu.is_fault(error):
+                self._fail_once("gpu:driver", f"No GPU samples: {error}. Check `nvidia-smi`.")
+            return []
+        for index, card in enumerate(cards):
+            wanted = self._ids is None or str(index) in self._ids
+            if wanted and card.error is not None and gpu.is_fault(card.error):
+                self._gpu_failed(str(index), card.error)
+
+        seen = devices.visible(cards, self._ids)
+        if devices.order_is_uncertain(cards, self._ids):
+            self._health.warn(
+                "gpu:order",
+                "This machine has GPUs of several kinds, which CUDA may number differently from "
+                "nvidia-smi. Set CUDA_DEVICE_ORDER=PCI_BUS_ID so that the right ones are sampled.",
+            )
+        given = sampled = seen
+        if self._scope == "process":
+            sampled = []
+        elif self._scope == "job":
+            on_machine = len(devices.visible(cards, None))
+            given, sampled = devices.share(
+                seen, on_machine, self._local_rank, self._local_world_size
+            )
+        if given and not self._stopped:
+            self._on_gpus([device.identity() for device in given])
+        # A rank can hold memory on any card that it sees, often by mistake on the first.
+        return [gpu.Gpu(one, whole=one in sampled, own=self._scope != "node") for one in seen]

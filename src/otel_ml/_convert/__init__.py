@@ -1,0 +1,1 @@
+"""Other tools' logs into an archive, and an archive out to TensorBoard."""

@@ -1,0 +1,1 @@
+"""`otel-ml import`: other tools' logs into an archive."""

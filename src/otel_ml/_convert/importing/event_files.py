@@ -1,0 +1,159 @@
+"""The scalars and hyperparameters of a TensorBoard event file."""
+
+import re
+import struct
+from typing import IO, Any
+
+from google.protobuf.message import DecodeError
+
+from otel_ml._convert import event_format
+from otel_ml._convert.event_format import FOOTER, HEADER, checksum
+from otel_ml._convert.importing.points import ParsedFile
+
+# For each numeric dtype: how one element is packed, and the field that holds it otherwise.
+_DTYPES = {
+    1: ("<f", "float_val"),
+    2: ("<d", "double_val"),
+    3: ("<i", "int_val"),
+    4: ("<B", "int_val"),
+    5: ("<h", "int_val"),
+    6: ("<b", "int_val"),
+    9: ("<q", "int64_val"),
+    10: ("<?", "bool_val"),
+    14: ("<H", "half_val"),
+    17: ("<H", "int_val"),
+    19: ("<H", "half_val"),
+    22: ("<I", "uint32_val"),
+    23: ("<Q", "uint64_val"),
+}
+_BFLOAT16, _HALF = 14, 19
+_SCALAR_CLASS = 1
+_LAST_S = 9.2e9  # The year 2261, after which nanoseconds overflow.
+_LIKE_A_HEADER = re.compile(rb"(?s)(?=(?!\0{4})....\0{4}(?!\0{4})....)")
+_SEARCH_BYTES = 1 << 16
+_PROCESS = re.compile(r"tfevents\.\d+\.(.+?)(?:\.(\d+)\.\d+)?(?:\.v2)?(?:\.gz)?$")
+
+
+def writer_of(file_name: str) -> tuple[str, str]:
+    """The host in a file's name, and its process if the name has a pid."""
+    match = _PROCESS.search(file_name)
+    return (match[1], f"{match[1]}.{match[2]}" if match[2] else "") if match else ("", "")
+
+
+class EventReader:
+    """Reads on from `offset` at each call. Damage costs the records that it touches."""
+
+    def __init__(self) -> None:
+        self.reading = ParsedFile("TensorBoard")
+        self.offset = 0
+        self._points = self.reading.part()
+        self._is_scalar: dict[bytes, bool] = {}
+
+    def read(self, file: IO[bytes], size: int, *, final: bool) -> None:
+        file.seek(self.offset)
+        while self.offset < size:
+            header = file.read(HEADER.size)
+            if len(header) < HEADER.size:
+                break
+            length, expected = HEADER.unpack(header)
+            if checksum(header[:8]) == expected:
+                end = self.offset + HEADER.size + length + FOOTER.size
+                if end > size:
+                    break
+                data = file.read(length)
+                if file.read(FOOTER.size) == FOOTER.pack(checksum(data)):
+                    self._event(data)
+                    self.offset = end
+                    continue
+            later = _next_header(file, self.offset + 1)
+            # On a network file system, zeros may stand in for bytes that have yet to arrive.
+            if later is not None or final:
+                self._note("skipped damaged bytes, with a bad checksum")
+            if later is None:
+                return
+            file.seek(later)
+            self.offset = later
+        if final and self.offset < size:
+            self._note("skipped the last record, which is cut off")
+
+    def _note(self, what: str) -> None:
+        self.reading.notes.add(what, f"at byte {self.offset}")
+
+    def _event(self, data: bytes) -> None:
+        try:
+            event = event_format.Event.FromString(data)
+            values: dict[str, float] = {}
+            wall_s = event.wall_time
+            time_ns = round(wall_s * 1e6) * 1000 if 0 < wall_s < _LAST_S else None
+            for value in event.summary.value:
+                tag = value.tag or value.node_name
+                if value.HasField("simple_value"):
+                    number = value.simple_value
+                elif (number := self._other(tag, value)) is None:
+                    continue
+                if (name := tag.decode(errors="backslashreplace")) in values:
+                    self._points.add(values, event.step, time_ns)
+                    values = {}
+                values[name] = number
+        except DecodeError:
+            self._note("skipped a record that is no TensorBoard event")
+            return
+        if values:
+            self._points.add(values, event.step, time_ns)
+        elif event.session_log.status == event_format.SESSION_START:
+            self._points.restart()
+
+    def _other(self, tag: bytes, value: Any) -> float | None:
+        plugin = value.metadata.plugin_data
+        if plugin.plugin_name == b"hparams":
+            self._hparams(plugin.content)
+            return None
+        # Writers may describe a tag at its first value only.
+        if plugin.plugin_name:
+            scalar = plugin.plugin_name == b"scalars" or value.metadata.data_class == _SCALAR_CLASS
+            self._is_scalar[tag] = scalar
+        if self._is_scalar.get(tag, True) and (number := _element(value.tensor)) is not None:
+            return number
+        where = repr(tag.decode(errors="replace")[:60])
+        self.reading.notes.add("skipped what is no scalar: images, histograms or text", where)
+        return None
+
+    def _hparams(self, content: bytes) -> None:
+        for entry in event_format.HParams.FromString(content).session_start_info.hparams:
+            setting = next((given for _, given in entry.value.ListFields()), None)
+            if isinstance(setting, bytes):
+                setting = setting.decode(errors="replace")
+            elif isinstance(setting, float) and setting.is_integer() and abs(setting) < 2**53:
+                setting = int(setting)
+            self._points.params[entry.key.decode(errors="replace")] = setting
+
+
+def _element(tensor: Any) -> float | None:
+    """The value of a numeric tensor with one element."""
+    if tensor.dtype not in _DTYPES or any(dim.size != 1 for dim in tensor.tensor_shape.dim):
+        return None
+    packing, field = _DTYPES[tensor.dtype]
+    if content := tensor.tensor_content:
+        if len(content) != struct.calcsize(packing):
+            return None
+        (number,) = struct.unpack(packing, content)
+    else:
+        number = next(iter(getattr(tensor, field)), 0)
+    if tensor.dtype in (_HALF, _BFLOAT16):
+        bits = (number & 0xFFFF).to_bytes(2, "little")
+        half = tensor.dtype == _HALF
+        (number,) = struct.unpack("<e", bits) if half else struct.unpack("<f", b"\0\0" + bits)
+    return float(number)
+
+
+def _next_header(file: IO[bytes], start: int) -> int | None:
+    while True:
+        file.seek(start)
+        piece = file.read(_SEARCH_BYTES + HEADER.size)
+        for match in _LIKE_A_HEADER.finditer(piece):
+            at = match.start()
+            if checksum(piece[at : at + 8]) == HEADER.unpack_from(piece, at)[1]:
+                return start + at
+        if len(piece) <= _SEARCH_BYTES:
+            return None
+        start += _SEARCH_BYTES

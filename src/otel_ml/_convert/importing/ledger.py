@@ -1,0 +1,254 @@
+"""What earlier imports wrote.
+
+It is read from their journals and kept nowhere else, so it is right wherever one was killed.
+"""
+
+import collections
+import itertools
+import os
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from otel_ml._base.errors import ArchiveError
+from otel_ml._convert.importing.points import IGNORED_FOR_RESTARTS, NO_TIME, Points
+from otel_ml._format import layout
+from otel_ml._format.segment import Position
+from otel_ml._model.records import TRIAL_END, TRIAL_START, Block, Event, Record, RunKey, Table
+from otel_ml._read.files import FileReader
+
+WRITER_PREFIX = "import-"
+PART = "//"  # In a home, between a table's path and the trial within it.
+
+_ZONE_NS = 900 * 10**9  # A time without a zone moves by a multiple of this when TZ changes.
+_MAX_CANDIDATES = 32
+
+_Mark = tuple[str, int, str]  # A point's name, step and value.
+_Series = tuple["array[int]", "array[int]", "array[float]"]  # Steps, times and values.
+_NOTHING: _Series = array("q"), array("q"), array("d")
+
+
+@dataclass(eq=False)
+class ImportedFile:
+    """One file's contents. A file that is written anew becomes another source."""
+
+    id: str
+    file: str
+    process: str
+    runs: list["ImportedRun"] = field(default_factory=list)
+    blocks: list[Block] = field(default_factory=list)
+
+    def lacking(self, points: Points, *, amend: bool = False) -> Sequence[int] | None:
+        """Which of `points` are not here yet, or None if they contradict those that are.
+
+        The last row may have been read while half written. With `amend`, one that now differs is
+        lacking, and is marked as a restart so that it supersedes what is here.
+        """
+        held, last_rows = self._series()
+        fresh, counts = array("q"), dict.fromkeys(held, 0)
+        agreed, amended = set(), []
+        columns = zip(points.names, points.steps, points.times, points.values, strict=True)
+        for at, (name, step, time_ns, value) in enumerate(columns):
+            steps, times, values = held.get(name, _NOTHING)
+            while (count := counts.get(name, 0)) < len(steps):
+                counts[name], was = count + 1, values[count]
+                same = step == steps[count] and (value == was or (value != value and was != was))
+                if same and (time_ns == NO_TIME or not (time_ns - times[count]) % _ZONE_NS):
+                    agreed.add(name)
+                    break
+                if (name, count) not in last_rows:
+                    return None
+                if count + 1 == len(steps):
+                    amended.append(at)
+            else:
+                fresh.append(at)
+        evidence = held.keys() - IGNORED_FOR_RESTARTS or held.keys()
+        if (held and not agreed & evidence) or (amended and not amend):
+            return None
+        if amended:
+            points.restarts.add(amended[0])
+            points.notes.add("its last imported row has changed; from there on it is a new attempt")
+        return fresh
+
+    def _series(self) -> tuple[dict[str, _Series], set[tuple[str, int]]]:
+        """Each metric's points, and the places in them of each run's last row."""
+        held: dict[str, _Series] = {}
+        last_rows = set()
+        for block, following in itertools.zip_longest(self.blocks, self.blocks[1:]):
+            for name, step, time_ns, value in block.points():
+                if (series := held.get(name)) is None:
+                    series = held[name] = array("q"), array("q"), array("d")
+                series[0].append(step)
+                series[1].append(time_ns)
+                series[2].append(value)
+            if following is None or following.subject != block.subject:
+                last_rows |= {(name, len(held[name][0]) - 1) for name in _last_table(block).names}
+        return held, last_rows
+
+    @property
+    def size(self) -> int:
+        return sum(block.size for block in self.blocks)
+
+
+@dataclass(eq=False)
+class ImportedRun:
+    """A stretch of one source between restarts. Runs with one `launch` are one attempt."""
+
+    subject: RunKey
+    source: ImportedFile
+    launch: str
+    guest: bool
+    start_ns: int
+    last_ns: int = 0
+    host: str = ""
+    params: dict[str, Any] = field(default_factory=dict)
+    params_digest: str = ""
+    steps: dict[str, tuple[int, int]] = field(default_factory=dict)  # First and last, by name.
+    ending: tuple[int, str] | None = None
+    has_span: bool = False
+
+    def note(self, block: Block) -> None:
+        self.source.blocks.append(block)
+        self.last_ns = max(self.last_ns, max(block.times_ns))
+        firsts: dict[str, int] = {}
+        for table in sorted(block.tables, key=lambda table: -table.rows[0]):
+            firsts |= dict.fromkeys(table.names, block.steps[table.rows[0]])
+        for table in sorted(block.tables, key=lambda table: table.rows[-1]):
+            for name in table.names:
+                first = self.steps[name][0] if name in self.steps else firsts[name]
+                self.steps[name] = first, block.steps[table.rows[-1]]
+
+
+@dataclass(eq=False)
+class ImportedTrial:
+    experiment: str
+    name: str
+    home: str
+    journal: Path
+    runs: list[ImportedRun] = field(default_factory=list)
+
+    @property
+    def sources(self) -> list[ImportedFile]:
+        return list(dict.fromkeys(run.source for run in self.runs))
+
+    def attempts(self) -> list[list[ImportedRun]]:
+        """In the order that the reader numbers them. Each begins with the run that made it."""
+        found = collections.defaultdict(list)
+        for run in self.runs:
+            found[run.launch].append(run)
+        return sorted(found.values(), key=lambda runs: runs[0].start_ns)
+
+
+@dataclass
+class JournalState:
+    """How one journal stood when it was read."""
+
+    seq: int = 0
+    sizes: dict[str, int] = field(default_factory=dict)
+
+
+class Ledger:
+    """The imported trials of one experiment, or of all. Raises ArchiveError."""
+
+    def __init__(self, directory: Path, experiment: str | None) -> None:
+        self.accounts: dict[Path, JournalState] = {}
+        self.by_home: dict[str, ImportedTrial] = {}
+        self.by_name: dict[tuple[str, str], ImportedTrial] = {}
+        self._unclaimed: dict[Any, dict[ImportedTrial, None]] = collections.defaultdict(dict)
+        self._keys: dict[ImportedTrial, list[Any]] = {}
+        where = "experiment=*" if experiment is None else layout.folder("experiment", experiment)
+        try:
+            for journal in sorted(directory.glob(f"{where}/{WRITER_PREFIX}*-*")):
+                self._load(journal)
+        except OSError as error:
+            raise ArchiveError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+    def add(self, trial: ImportedTrial) -> None:
+        self.by_home[trial.home] = self.by_name[trial.experiment, trial.name] = trial
+
+    def claim(self, trial: ImportedTrial) -> None:
+        """Runs with the same seed have the same log, so a trial answers for one group of files."""
+        for key in self._keys.pop(trial, ()):
+            self._unclaimed[key].pop(trial, None)
+
+    def is_claimed(self, trial: ImportedTrial) -> bool:
+        return trial not in self._keys
+
+    def original_of(self, points: Points, name: str) -> ImportedTrial | None:
+        """The trial that holds these points from another path, perhaps fewer or more of them."""
+        ends = [(points.names[at], points.steps[at], repr(points.values[at])) for at in (0, -1)]
+        timed = points.times[0] != NO_TIME
+        for key in ((ends[0], name), (*ends, len(points)), (ends[0], points.times[0]), ends[0]):
+            for trial in itertools.islice(self._unclaimed.get(key, ()), _MAX_CANDIDATES):
+                # Without times, a longer log that begins alike may be a rerun with more epochs.
+                sure = timed or trial.name == name or not os.path.exists(trial.home.split(PART)[0])
+                for source in trial.sources:
+                    if source.blocks and (sure or _last_mark(source.blocks[-1]) == ends[1]):
+                        fresh = source.lacking(points)
+                        if fresh is not None and (sure or not fresh):
+                            return trial
+        return None
+
+    def _load(self, journal: Path) -> None:
+        account = self.accounts[journal] = JournalState(sizes=segment_sizes(journal))
+        runs: dict[str, ImportedRun] = {}
+        sources: dict[str, ImportedFile] = {}
+        trials: dict[str, ImportedTrial] = {}
+        for record in _records(journal, account):
+            account.seq = max(account.seq, record.seq + 1)
+            if record.subject is None:
+                continue
+            run = runs.get(record.subject.run)
+            if isinstance(record, Event) and record.name == TRIAL_START:
+                facts, said = record.body, record.body["source"]
+                if run is None:
+                    name = record.subject.trial
+                    blank = ImportedTrial(record.origin.experiment, name, said["home"], journal)
+                    trial = trials.setdefault(name, blank)
+                    new = ImportedFile(said["id"], said["file"], said["process"])
+                    source = sources.setdefault(new.id, new)
+                    how = facts["launch"], facts["guest"], record.time_ns, record.time_ns
+                    run = runs[record.subject.run] = ImportedRun(record.subject, source, *how)
+                    source.runs.append(run)
+                    trial.runs.append(run)
+                run.host, run.params = facts["host"], facts.get("params") or {}
+                run.params_digest = said["params"]
+                run.ending = None if facts.get("reopened") else run.ending
+            elif run and isinstance(record, Block):
+                run.note(record)
+            elif run and isinstance(record, Event) and record.name == TRIAL_END:
+                run.ending, run.has_span = (record.time_ns, record.body["status"]), True
+        for trial in trials.values():
+            self.add(trial)
+            self._keys[trial] = [key for s in trial.sources for key in _keys_of(s, trial.name)]
+            for key in self._keys[trial]:
+                self._unclaimed[key][trial] = None
+
+
+def segment_sizes(journal: Path) -> dict[str, int]:
+    found = (path for path in journal.glob("*.gz") if layout.SEGMENT.fullmatch(path.name))
+    return {path.name: path.stat().st_size for path in found}
+
+
+def _records(journal: Path, account: JournalState) -> Iterator[Record]:
+    for name in sorted(account.sizes):
+        yield from FileReader(name, (journal / name).read_bytes(), Position()).records()
+
+
+def _keys_of(source: ImportedFile, trial: str) -> list[Any]:
+    if not source.blocks:
+        return []
+    first, last = next(source.blocks[0].points()), _last_mark(source.blocks[-1])
+    mark = first.name, first.step, repr(first.value)
+    return [(mark, trial), (mark, last, source.size), (mark, first.time_ns), mark]
+
+
+def _last_table(block: Block) -> Table:
+    return max(block.tables, key=lambda table: table.rows[-1])
+
+
+def _last_mark(block: Block) -> _Mark:
+    table = _last_table(block)
+    return table.names[-1], block.steps[table.rows[-1]], repr(table.values[-1])

@@ -1,0 +1,172 @@
+"""Brings one trial of the archive up to date with its files."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from otel_ml._convert.importing import restarts
+from otel_ml._convert.importing.discovery import TRAINER_STATE
+from otel_ml._convert.importing.event_files import writer_of
+from otel_ml._convert.importing.files import is_event_file
+from otel_ml._convert.importing.ledger import ImportedFile, ImportedRun, ImportedTrial
+from otel_ml._convert.importing.output import Output, digest
+from otel_ml._convert.importing.points import NO_TIME, Points
+from otel_ml._convert.importing.restarts import Stretch
+from otel_ml._convert.importing.sidecars import LoggedFailure
+from otel_ml._model.params import clean, encodable
+from otel_ml._model.records import RunKey
+from otel_ml._record.run import new_span_id
+
+_FAILED_AFTER_NS = 2 * 10**9  # Copying a folder shuffles the times of its files by a little.
+
+
+@dataclass
+class Log:
+    """One file's points for one trial."""
+
+    path: str
+    points: Points
+    written_ns: int
+
+    @property
+    def name(self) -> str:
+        return encodable(os.path.basename(self.path))
+
+
+class Merger:
+    def __init__(self, trial: ImportedTrial, output: Output) -> None:
+        self.trial, self._output = trial, output
+        self.added = 0
+        self.live: list[ImportedRun] = []
+        self._params: dict[str, Any] = {}
+        self._digest = ""
+        self._failure: LoggedFailure | None = None
+        self._done = False
+        # For each file that is being followed: its points, how many are written, and their source.
+        self._merged: dict[str, tuple[Points, int, ImportedFile]] = {}
+
+    def merge(
+        self,
+        logs: Sequence[Log],
+        params: dict[str, Any],
+        failure: LoggedFailure | None,
+        *,
+        live: bool,
+    ) -> None:
+        self._params = clean({k: v for log in logs for k, v in log.points.params.items()}) | params
+        self._digest = digest(json.dumps(self._params, sort_keys=True)) if self._params else ""
+        self._done = any(log.points.done for log in logs)
+        taken: set[ImportedFile] = set()
+        logs = [log for log in logs if log.points]
+        for log in logs:
+            source, fresh = self._recognise(log, taken)
+            # Each checkpoint's state repeats the history of those before it.
+            if log.name.lower() != TRAINER_STATE:
+                taken.add(source)
+            if fresh:
+                self._add(log, source, fresh, live)
+            if live:
+                self._merged[log.path] = log.points, len(log.points), source
+        # Tune leaves error.txt in place when a later attempt succeeds.
+        last_ns = max((log.written_ns for log in logs), default=0) - _FAILED_AFTER_NS
+        recovered = failure and (self._done or failure.written_ns < last_ns)
+        self._failure = None if recovered else failure
+        self.settle(live=live)
+
+    def settle(self, *, live: bool) -> None:
+        """Give every run its ending, but leave the last attempt open if `live`."""
+        attempts, self.live = self.trial.attempts(), []
+        for number, runs in enumerate(attempts, 1):
+            is_last = number == len(attempts)
+            failure = self._failure if self._failure and self._failure.times >= number else None
+            status = "stopped" if not is_last else "failed" if failure else "finished"
+            error = failure.error if failure and is_last else None
+            if is_last and self._digest not in ("", runs[0].params_digest):
+                runs[0].params, runs[0].params_digest = self._params, self._digest
+                self._output.announce(self.trial, runs[0])
+            end_ns = max(run.last_ns for run in runs)
+            for run in runs:
+                if is_last and live and not (self._done or failure):
+                    self._keep_open(run)
+                elif (
+                    run.ending is None
+                    or run.ending[0] < end_ns
+                    or status not in (run.ending[1], "finished")
+                ):
+                    self._output.end(self.trial, run, end_ns, status, error)
+
+    def beat(self) -> None:
+        for run in self.live:
+            self._output.beat(self.trial, run)
+
+    def _keep_open(self, run: ImportedRun) -> None:
+        self.live.append(run)
+        if run.ending is not None:
+            self._output.announce(self.trial, run, reopened=True)
+
+    def _recognise(self, log: Log, taken: set[ImportedFile]) -> tuple[ImportedFile, Sequence[int]]:
+        if (before := self._merged.get(log.path)) and before[0] is log.points:
+            return before[2], range(before[1], len(log.points))
+        by_line = not (is_event_file(log.name) or log.name.lower() == TRAINER_STATE)
+        sources = [source for source in reversed(self.trial.sources) if source not in taken]
+        for source in sorted(sources, key=lambda source: source.file != log.name):
+            is_own = source.file == log.name
+            fresh = source.lacking(log.points, amend=is_own and by_line)
+            if fresh is not None and (is_own or source.blocks):
+                shrunk = not fresh and len(log.points) + len(source.runs) - 1 < source.size
+                if shrunk and log.name.lower() != TRAINER_STATE:
+                    log.points.notes.add("it gives fewer values than were imported; those stay")
+                return source, fresh
+        if any(source.file == log.name for source in sources):
+            log.points.notes.add("it contradicts what was imported, so all of it is a new attempt")
+        return ImportedFile(new_span_id(), log.name, writer_of(log.name)[1]), range(len(log.points))
+
+    def _add(self, log: Log, source: ImportedFile, fresh: Sequence[int], live: bool) -> None:
+        points, run = log.points, source.runs[-1] if source.runs else None
+        for stretch in restarts.stretches(points, fresh, run.steps if run else ()):
+            time_ns = _time_near(points, stretch.places[0]) or log.written_ns
+            if run is None or stretch.restarted or self._has_outgrown(run, stretch):
+                run = self._start(log, source, stretch, time_ns)
+            if live:
+                # Latest values are dropped unless their trial was heard of lately.
+                self._output.beat(self.trial, run)
+            self._output.add(self.trial, run, points, stretch.places, time_ns)
+            self.added += len(stretch.places)
+
+    def _has_outgrown(self, run: ImportedRun, stretch: Stretch) -> bool:
+        """A file may join an attempt before it shows that it repeats that attempt's steps."""
+        if not run.guest:
+            return False
+        new = {name: step for name, step in stretch.first_steps.items() if name not in run.steps}
+        peers = (r for r in self.trial.runs if r.launch == run.launch and r is not run)
+        return any(restarts.clashes(peer, run.source, new) for peer in peers)
+
+    def _start(
+        self, log: Log, source: ImportedFile, stretch: Stretch, start_ns: int
+    ) -> ImportedRun:
+        # Attempts are numbered by their start, and these runs may all have the file's one time.
+        earlier = (run.start_ns + 1 for run in self.trial.runs if run.source.file == source.file)
+        start_ns = max(start_ns, max(earlier, default=0))
+        seat = restarts.find_placement(self.trial, source, stretch, start_ns)
+        launch, rank, guest = seat or (new_span_id(), 0, False)
+        subject = RunKey(self.trial.name, new_span_id(), rank)
+        host = encodable(log.points.host or writer_of(log.name)[0])
+        run = ImportedRun(subject, source, launch, guest, start_ns, start_ns, host)
+        if not guest:
+            run.params, run.params_digest = self._params, self._digest
+        source.runs.append(run)
+        self.trial.runs.append(run)
+        self._output.announce(self.trial, run)
+        return run
+
+
+def _time_near(points: Points, at: int) -> int | None:
+    """The last time up to `at`, or else the first after it."""
+    if points.times[at] == NO_TIME and not points.has_times:
+        return None
+    for places in (range(at, -1, -1), range(at, len(points))):
+        if found := next((points.times[i] for i in places if points.times[i] != NO_TIME), None):
+            return found
+    return None

@@ -1,0 +1,136 @@
+"""What a reader makes of one file: its points, and notes on what it passed over."""
+
+import math
+from array import array
+from collections.abc import Mapping
+from typing import Any
+
+from otel_ml._base import limits
+from otel_ml._model.params import encodable
+
+NO_TIME = -1
+# Loggers write these beside every other metric, whatever its counter, so they prove nothing.
+IGNORED_FOR_RESTARTS = frozenset({"epoch", "Epoch", "EPOCH", "hp_metric"})
+
+_MAX_NOTES = 40
+
+
+class Unreadable(Exception):
+    """Nothing of the file is imported. The message gives the cause, and the fix if there is one."""
+
+
+class NotALog(Unreadable):
+    """The file is sound, but something else."""
+
+
+class Notes:
+    """Each kind of remark once, with the first place that it applies to and a count."""
+
+    def __init__(self) -> None:
+        self._found: dict[str, tuple[str, int]] = {}
+
+    def add(self, what: str, where: str = "") -> None:
+        if what not in self._found and len(self._found) >= _MAX_NOTES:
+            what = "more was passed over than is listed here"
+        first, count = self._found.get(what, (where, 0))
+        self._found[what] = first, count + 1
+
+    def lines(self) -> dict[str, str]:
+        """Each remark, and the same with its place."""
+        lines = {}
+        for what, (where, count) in self._found.items():
+            more = f", and {count - 1:,} more" if count > 1 else ""
+            lines[what] = f"{what} ({where}{more})" if where else what
+        return lines
+
+
+class Points:
+    """Columns with an entry per value, in the order of the file."""
+
+    def __init__(self, notes: Notes) -> None:
+        self.names: list[str] = []
+        self.steps, self.times, self.values = array("q"), array("q"), array("d")
+        self.opens_row = bytearray()
+        self.falls: set[int] = set()  # Where a metric's step is lower than it was.
+        self.restarts: set[int] = set()  # Where the log itself says that the job began again.
+        self.params: dict[str, Any] = {}
+        self.host = ""
+        self.done = self.has_times = False
+        self.notes = notes
+        # For each name as given: the name as stored, its last step, what that counted, its epoch.
+        self._last: dict[str, tuple[str, int, str, float]] = {}
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def metrics(self) -> list[str]:
+        return [last[0] for last in self._last.values()]
+
+    def restart(self) -> None:
+        self.restarts.add(len(self.names))
+
+    def add(
+        self,
+        values: Mapping[str, float],
+        step: int | None,
+        time_ns: int | None,
+        axis: str = "",
+        epoch: float = math.nan,
+    ) -> None:
+        """Add a row. Without a step, each metric takes its next one."""
+        opens = True
+        self.has_times = self.has_times or time_ns is not None
+        for given, value in values.items():
+            if (last := self._last.get(given)) is not None:
+                name = last[0]
+                at = min(last[1] + 1, limits.STEP_RANGE[-1]) if step is None else step
+                if at < last[1] or epoch < last[3] or axis != last[2]:
+                    self._judge(last, axis, epoch)
+            elif self._admits(name := encodable(given)):
+                at = step or 0
+            else:
+                continue
+            self._last[given] = name, at, axis, epoch
+            self.opens_row.append(opens or at != self.steps[-1])
+            self.names.append(name)
+            self.steps.append(at)
+            self.times.append(NO_TIME if time_ns is None else time_ns)
+            self.values.append(value if value == value else math.nan)
+            opens = False
+
+    def _judge(self, last: tuple[str, int, str, float], axis: str, epoch: float) -> None:
+        name, _, last_axis, last_epoch = last
+        if name in IGNORED_FOR_RESTARTS:
+            return
+        if axis != last_axis:
+            if axis and last_axis:
+                counters = " and ".join(map(repr, sorted((axis, last_axis))))
+                self.notes.add(f"one metric has steps from both {counters}", repr(name))
+        elif epoch > last_epoch:
+            self.notes.add("steps begin again in each epoch, and are kept as written")
+        else:
+            self.falls.add(len(self.names))
+
+    def _admits(self, name: str) -> bool:
+        if not 0 < len(name) <= limits.NAME_CHARS:
+            why = f"skipped values whose name is empty or over {limits.NAME_CHARS} characters"
+        elif len(self._last) >= limits.METRIC_NAMES_PER_WRITER:
+            why = f"skipped names after the first {limits.METRIC_NAMES_PER_WRITER:,}"
+        else:
+            return True
+        self.notes.add(why, f"{name!r:.40}")
+        return False
+
+
+class ParsedFile:
+    """One file so far. A table of several trials has a part for each; most have only part ""."""
+
+    def __init__(self, kind: str = "") -> None:
+        self.kind = kind
+        self.notes = Notes()
+        self.parts: dict[str, Points] = {}
+
+    def part(self, name: str = "") -> Points:
+        if (points := self.parts.get(name)) is None:
+            points = self.parts[name] = Points(self.notes)
+        return points

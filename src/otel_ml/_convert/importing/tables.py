@@ -1,0 +1,200 @@
+"""CSV and its relatives, as loggers write them and as spreadsheets save them again."""
+
+import collections
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from otel_ml._convert.importing import cells, lines
+from otel_ml._convert.importing.points import ParsedFile, Unreadable
+from otel_ml._convert.importing.rows import STEPS, Rows, like_a_metric, plain
+
+_SEPARATORS = ",;\t|"
+_ALIGNED = " "
+_PAIR = re.compile(r"=|[^\d]: ?-?\d*\.\d")
+_INDEX = re.compile(r"|Unnamed: 0|index")
+
+_Row = tuple[int, list[str]]  # A line number and its cells.
+
+
+class Header(NamedTuple):
+    line: int  # From 0.
+    separator: str
+
+
+def find_header(head: Sequence[str], *, lenient: bool) -> Header | None:
+    """The line that names the columns: one with a step, or failing that one above numbers.
+
+    Unless `lenient`, a header without a step must name something like a loss.
+    """
+    found = []
+    for separator in _SEPARATORS + _ALIGNED:
+        rows = [(at, _split(line, separator)) for at, line in enumerate(head)]
+        rows = [(at, row) for at, row in rows if row]
+        for place, (at, row) in enumerate(rows):
+            names = [cell for cell in row if cell]
+            if 2 * sum(map(_is_number, names)) >= len(names) or any(map(_PAIR.search, names)):
+                continue
+            below = [cells for _, cells in rows[place + 1 : place + 4]]
+            if separator == _ALIGNED or len(row) == 1:
+                fits = any(len(r) == len(row) and all(map(_is_number, r)) for r in below[:2])
+            else:
+                fits = any(len(r) > 1 and any(map(_is_number, r)) for r in below)
+            stepped = any(plain(name) in STEPS for name in names)
+            if fits and (stepped or lenient or any(map(like_a_metric, names))):
+                found.append(((stepped, separator != _ALIGNED, len(names), at), at, separator))
+                if stepped:
+                    break
+    return Header(*max(found)[1:]) if found else None
+
+
+def read(text: Sequence[str], header: Header, reading: ParsedFile) -> None:
+    reading.kind = "table"
+    if any(map(_has_numbers, text[: header.line])):
+        reading.notes.add("skipped what is above the header", f"line {header.line + 1}")
+    body, separator = text[header.line :], header.separator
+    marks = None
+    # Unquoted fields between commas cannot hold a decimal comma.
+    if separator != "," or any('"' in line for line in body):
+        marks = _decimal_marks(_named(body, header, ParsedFile()), separator, reading)
+    rows = Rows(reading, strict=True)
+    for line, row in _named(body, header, reading):
+        for name, mark in marks.items() if marks else ():
+            given = row.get(name, "")
+            if ("," in given or "." in given) and (value := cells.number(given, mark)) is not None:
+                row[name] = value
+        rows.add(row, f"line {line}")
+    if reading.kind == "Tune":
+        reading.notes.add(
+            "Tune's CSV lacks every metric that the first result lacked; import result.json if "
+            "you have it"
+        )
+
+
+def _named(body: Sequence[str], header: Header, reading: ParsedFile) -> Iterator[tuple[int, Any]]:
+    """Each row that fits the header above it, by column name."""
+    names: list[str] = []
+    for line, row in _rows(body, header, reading):
+        where = f"line {line}"
+        # A logger that appends writes its header again, perhaps with other columns.
+        if not names or _is_header_again(row, names):
+            names = _column_names(row, reading)
+        elif len(row) < len(names) or any(row[len(names) :]):
+            if any(map(_is_number, row)):
+                what = f"skipped rows that do not have the header's {len(names)} fields"
+                reading.notes.add(what, f"{len(row)} in {where}")
+            else:
+                reading.notes.add("skipped lines of text among the rows", where)
+        else:
+            named = dict(zip(names, row, strict=False))
+            if "" in named and any(c for n, c in zip(names, row, strict=False) if not n):
+                reading.notes.add("skipped a column that has no name", where)
+            named.pop("", None)
+            yield line, named
+
+
+def _rows(body: Sequence[str], header: Header, reading: ParsedFile) -> Iterator[_Row]:
+    if header.separator == _ALIGNED:
+        numbered = enumerate(map(str.split, body), header.line + 1)
+        yield from ((line, row) for line, row in numbered if row)
+        return
+    csv.field_size_limit(lines.LONGEST)
+    start = failures = 0
+    while start < len(body):
+        rest = (body[at] + "\n" for at in range(start, len(body)))
+        reader, done = csv.reader(rest, strict=True, **_dialect(header.separator)), 0
+        try:
+            for row in reader:
+                if any(row := [cell.strip() for cell in row]):
+                    yield header.line + start + done + 1, row
+                done = reader.line_num
+            return
+        except csv.Error:
+            # A quote that is never closed must not take the later lines with it.
+            start += done + 1
+            where = f"line {header.line + start}"
+            if body[start - 1].count('"') % 2 == 0:
+                yield header.line + start, _split(body[start - 1], header.separator, trim=False)
+            elif (failures := failures + 1) > 100:
+                raise Unreadable(f"over 100 lines have unpaired quotes ({where})") from None
+            else:
+                reading.notes.add("skipped rows with an unpaired quote", where)
+
+
+def _dialect(separator: str) -> dict[str, Any]:
+    return {"delimiter": separator, "skipinitialspace": True}
+
+
+def _split(line: str, separator: str, *, trim: bool = True) -> list[str]:
+    if separator == _ALIGNED:
+        return line.split() if len(line) < 1000 and not re.search("[,;|]", line) else []
+    csv.field_size_limit(lines.LONGEST)
+    row = [cell.strip() for cell in next(csv.reader([line], **_dialect(separator)), [])]
+    while trim and row and not row[-1]:
+        row.pop()
+    return row
+
+
+def _is_number(cell: str) -> bool:
+    return cells.number(cell) is not None or cells.number(cell, ",") is not None
+
+
+def _has_numbers(line: str) -> bool:
+    return any(map(_is_number, re.split(r"[,;\t|]", line)))
+
+
+def _is_header_again(row: list[str], names: list[str]) -> bool:
+    counter = next((name for name in names if plain(name) in STEPS), names[-1])
+    return counter in row and not any(map(_is_number, row))
+
+
+def _column_names(row: list[str], reading: ParsedFile) -> list[str]:
+    names = [row[0].lstrip("# "), *row[1:]]
+    while len(names) > 1 and not names[-1]:
+        names.pop()
+    if len(names) > 1 and _INDEX.fullmatch(names[0]):
+        # The index that pandas writes: the only step that a Keras history has.
+        has_step = any(plain(name) in STEPS for name in names)
+        names[0] = "" if has_step else "step"
+    seen: collections.Counter[str] = collections.Counter()
+    for at, name in enumerate(names):
+        seen[name] += 1
+        if name and seen[name] > 1:
+            names[at] = f"{name} ({seen[name]})"
+            reading.notes.add("numbered columns that share a name", repr(names[at]))
+    return names
+
+
+def _decimal_marks(
+    rows: Iterator[tuple[int, Any]], separator: str, reading: ParsedFile
+) -> dict[str, str]:
+    """Each column's decimal mark, from its own cells or else from the other columns'."""
+    sure: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    unsure: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    for line, row in rows:
+        for name, cell in row.items():
+            if len(marks := cells.decimal_marks(cell)) == 1:
+                sure[name].setdefault(marks, f"{cell!r} in line {line}")
+            elif marks:
+                unsure[name].setdefault("," if "," in cell else ".", f"{cell!r} in line {line}")
+    anywhere = {mark: place for column in sure.values() for mark, place in column.items()}
+    if len(anywhere) == 2:
+        where = " and ".join(anywhere.values())
+        if any(len(column) == 2 for column in sure.values()):
+            raise Unreadable(f"a column mixes decimal points and commas ({where}). Use one kind")
+        reading.notes.add("some columns have decimal points and some decimal commas", where)
+    chosen = {name: next(iter(column)) for name, column in sure.items()}
+    for name, column in unsure.items():
+        if name in chosen:
+            continue
+        if len(anywhere) == 1:
+            chosen[name] = next(iter(anywhere))
+        elif "," not in column and "," not in anywhere and separator != ";":
+            chosen[name] = "."
+        else:
+            raise Unreadable(
+                f"{next(iter(column.values()))} may have three decimals or a thousands mark. "
+                "Save it with commas between fields, decimal points and no thousands marks"
+            )
+    return chosen

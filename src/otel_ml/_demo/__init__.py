@@ -1,5 +1,0 @@
-"""A small, real experiment for `otel-ml demo`."""
-
-from otel_ml._demo.experiment import run
-
-__all__ = ["run"]

@@ -1,0 +1,1 @@
+"""The places that a journal is sent to. `registry` lists them."""

@@ -1,0 +1,1 @@
+"""`cloudwatch://`, and the bill and dashboard for what it publishes."""

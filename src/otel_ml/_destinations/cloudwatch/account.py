@@ -1,0 +1,82 @@
+"""The calls that the commands make to CloudWatch."""
+
+import contextlib
+import functools
+import json
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from otel_ml._base.errors import Error
+from otel_ml._destinations.cloudwatch.series import CloudWatchSeries, Scheme, ascii_text
+from otel_ml._storage import aws
+
+ATTEMPTS = 5
+ALARM_CALLS_PER_S = 3  # AWS's quota.
+NAMES_PER_DELETE = 100
+
+
+class CloudWatchAccount:
+    """Raises ConfigError or Error, with a message that names the fix."""
+
+    def __init__(self, scheme: Scheme) -> None:
+        self._scheme = scheme
+
+    @property
+    def region(self) -> str:
+        return str(self._client.meta.region_name)
+
+    def published(self, experiment: str | None) -> list[CloudWatchSeries]:
+        """The series that had data in the last two weeks. A new one can take 15 minutes to show."""
+        query: dict[str, Any] = {"Namespace": self._scheme.namespace}
+        if experiment is not None:
+            query["Dimensions"] = [{"Name": "experiment", "Value": ascii_text(experiment, 1024)}]
+        found = set()
+        for metric in self._pages("list_metrics", "Metrics", query):
+            pairs = sorted((pair["Name"], pair["Value"]) for pair in metric.get("Dimensions", ()))
+            found.add(CloudWatchSeries(metric["MetricName"], tuple(pairs)))
+        wanted = None if experiment is None else ascii_text(experiment, 1024)
+        named = ((series, dict(series.dimensions).get("experiment")) for series in sorted(found))
+        return [series for series, name in named if name is not None and wanted in (None, name)]
+
+    def alarm_names(self, prefix: str) -> list[str]:
+        alarms = self._pages("describe_alarms", "MetricAlarms", {"AlarmNamePrefix": prefix})
+        return [alarm["AlarmName"] for alarm in alarms]
+
+    def put_alarm(self, alarm: dict[str, Any]) -> None:
+        began = time.monotonic()
+        with self._explained():
+            self._client.put_metric_alarm(**alarm)
+        time.sleep(max(0.0, began + 1 / ALARM_CALLS_PER_S - time.monotonic()))
+
+    def delete_alarms(self, names: Sequence[str]) -> None:
+        with self._explained():
+            for at in range(0, len(names), NAMES_PER_DELETE):
+                self._client.delete_alarms(AlarmNames=names[at : at + NAMES_PER_DELETE])
+
+    def put_dashboard(self, name: str, body: dict[str, Any]) -> list[str]:
+        """Returns CloudWatch's remarks on the body."""
+        with self._explained():
+            reply = self._client.put_dashboard(DashboardName=name, DashboardBody=json.dumps(body))
+        return [remark["Message"] for remark in reply.get("DashboardValidationMessages", ())]
+
+    @functools.cached_property
+    def _client(self) -> Any:
+        region, profile = map(self._scheme.options.get, ("region", "profile"))
+        return aws.client(
+            "cloudwatch", "CloudWatch", region=region, profile=profile, attempts=ATTEMPTS
+        )
+
+    def _pages(self, operation: str, key: str, query: dict[str, Any]) -> list[dict[str, Any]]:
+        with self._explained():
+            pages = self._client.get_paginator(operation).paginate(**query)
+            return [item for page in pages for item in page.get(key, ())]
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Error:
+            raise
+        except aws.errors() as error:
+            raise Error(aws.explain(error)) from None

@@ -1,0 +1,136 @@
+"""`katib://[HOST:PORT]` and `katib://stdout`: a trial's metrics, for Katib to choose by."""
+
+import math
+import os
+import re
+import sys
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+from urllib.parse import SplitResult, parse_qsl, urlencode
+
+from otel_ml._base.errors import ConfigError
+from otel_ml._base.timing import yield_gil
+from otel_ml._destinations.address import host_and_port, without_secrets
+from otel_ml._destinations.latest import LatestValues
+from otel_ml._model.records import Block
+from otel_ml._ship.destination import Batch, Blocked, Destination, Rejected
+
+DEFAULT_HOST, DEFAULT_PORT = "katib-db-manager.kubeflow", 6789
+NAME_CHARS = 255
+# The DB manager makes one SQL statement of a request, with four of at most 65,535 places a row.
+ROWS_PER_REQUEST = 1000
+
+
+class Row(NamedTuple):
+    time: str
+    name: str
+    value: str
+
+
+def connect(url: SplitResult, latest: LatestValues) -> Destination:
+    options = parse_qsl(url.query, keep_blank_values=True)
+    if url.path.strip("/") or url.fragment or any(k != "metric" or not v for k, v in options):
+        raise ConfigError(
+            f"{without_secrets(url)} takes only the names of metrics to send, as in "
+            "katib://?metric=val/acc&metric=loss."
+        )
+    metrics = [name for _, name in options]
+    if url.netloc == "stdout":
+        return Stdout("stdout", metrics)
+    example = f"katib://{DEFAULT_HOST}:{DEFAULT_PORT}"
+    host, port = host_and_port(url, example) if url.netloc else (DEFAULT_HOST, None)
+    if not (trial := os.environ.get("KATIB_TRIAL_NAME")):
+        raise ConfigError(
+            "katib:// needs KATIB_TRIAL_NAME, which Katib sets in a trial whose "
+            "metricsCollectorSpec.collector.kind is Push. For the StdOut collector, send to "
+            "katib://stdout."
+        )
+    return Push(f"{f'[{host}]' if ':' in host else host}:{port or DEFAULT_PORT}", metrics, trial)
+
+
+class _Katib(Destination):
+    signals = ("logs",)
+    batch_bytes = 32 << 10  # Small, since a batch that fails half way is sent again in full.
+
+    def __init__(self, where: str, metrics: list[str]) -> None:
+        query = urlencode([("metric", name) for name in metrics], safe="/")
+        self.name = f"katib://{where}?{query}".rstrip("?")
+        self._metrics = frozenset(metrics)
+
+    def send(self, batch: Batch, timeout_s: float) -> None:
+        rows: list[Row] = []
+        refusals = []
+        for row in self._rows(batch):
+            try:
+                rows.append(row._replace(name=self._name(row.name)))
+            except Rejected as refusal:
+                refusals.append(str(refusal))
+            if len(rows) == ROWS_PER_REQUEST:
+                self._write(rows, timeout_s)
+                rows = []
+        if rows:  # Katib fails a request that has none.
+            self._write(rows, timeout_s)
+        if refusals:
+            raise Rejected(refusals[0], len(refusals))
+
+    def _rows(self, batch: Batch) -> Iterator[Row]:
+        for record in batch.records():
+            yield_gil()
+            # Every pod of a trial has its name, and Katib would mix the ranks' values.
+            if not isinstance(record, Block) or record.subject.rank != 0:
+                continue
+            for name, _, time_ns, value in record.points():
+                # A first NaN would stay Katib's minimum and maximum for good.
+                if math.isfinite(value) and (not self._metrics or name in self._metrics):
+                    second = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(time_ns // 10**9))
+                    yield Row(f"{second}.{time_ns // 1000 % 10**6:06d}Z", name, repr(value))
+                yield_gil()
+
+    def _name(self, name: str) -> str:
+        """What Katib is to call a metric. Raises Rejected."""
+        if len(name) > NAME_CHARS:
+            raise Rejected(f"the name {name[:40]!r}... has more than {NAME_CHARS} characters")
+        return name
+
+    def _write(self, rows: list[Row], timeout_s: float) -> None:
+        raise NotImplementedError
+
+
+class Push(_Katib):
+    def __init__(self, address: str, metrics: list[str], trial: str) -> None:
+        from otel_ml._destinations.katib.db_manager import DbManager
+
+        super().__init__(address, metrics)
+        self._manager = DbManager(address, trial)
+
+    def _write(self, rows: list[Row], timeout_s: float) -> None:
+        self._manager.report(rows, timeout_s)
+
+    def check(self, timeout_s: float) -> None:
+        self._manager.ping(timeout_s)
+
+    def close(self) -> None:
+        self._manager.close()
+
+
+class Stdout(_Katib):
+    def __init__(self, where: str, metrics: list[str]) -> None:
+        super().__init__(where, metrics)
+        self._owners: dict[str, str] = {}
+
+    def _name(self, name: str) -> str:
+        # The sidecar's filter would read `val/loss=1` as a value of `loss`.
+        plain = re.sub(r"[^A-Za-z0-9_-]", "_", super()._name(name))
+        if (owner := self._owners.setdefault(plain, name)) != name:
+            raise Rejected(f"{name!r} and {owner!r} would both be {plain}; rename one")
+        return plain
+
+    def _write(self, rows: list[Row], timeout_s: float) -> None:
+        lines = "".join(f"{row.time} {row.name}={row.value}\n" for row in rows)
+        try:
+            # A time counts only at the start of a line, where a progress bar may be standing.
+            sys.stdout.write(f"\n{lines}")
+            sys.stdout.flush()
+        except (OSError, ValueError, AttributeError) as error:
+            raise Blocked(f"cannot write to standard output: {error}") from None

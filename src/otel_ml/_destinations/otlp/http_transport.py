@@ -1,0 +1,113 @@
+"""One OTLP/HTTP endpoint."""
+
+import contextlib
+import http.client
+import urllib.request
+from typing import Any
+
+import urllib3
+from google.protobuf import json_format
+from google.protobuf.message import DecodeError
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import (
+    ExportMetricsServiceResponse,
+)
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+
+from otel_ml._destinations.otlp.endpoints import Endpoint
+from otel_ml._format import segment
+from otel_ml._ship.destination import Blocked, Busy, Rejected, Retry, TooLarge
+from otel_ml._version import __version__
+
+_RESPONSES: dict[str, Any] = {
+    "logs": ExportLogsServiceResponse,
+    "traces": ExportTraceServiceResponse,
+    "metrics": ExportMetricsServiceResponse,
+}
+_REPLY_BYTES = 64 << 10
+_ADDRESS_HINT = "Check the address: OTLP/HTTP is usually on port 4318, and grpc:// on 4317"
+
+
+class HttpTransport:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint, self._url = endpoint, endpoint.url.geturl()
+        self._headers = {
+            "user-agent": f"otel_ml/{__version__}",
+            **endpoint.headers,
+            "content-type": "application/x-protobuf",
+            **({"content-encoding": "gzip"} if endpoint.compress else {}),
+        }
+        tls: dict[str, Any] = {
+            "ca_certs": endpoint.certificate,
+            "cert_file": endpoint.client_certificate,
+            "key_file": endpoint.client_key,
+        }
+        host = endpoint.url.hostname or ""
+        proxy = urllib.request.getproxies().get(endpoint.url.scheme)
+        direct = host in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(host)
+        self._pool = _through(proxy, tls) if proxy and not direct else urllib3.PoolManager(**tls)
+
+    def export(self, payload: bytes, timeout_s: float, headers: dict[str, str]) -> Any:
+        try:
+            reply = self._pool.urlopen(
+                "POST",
+                self._url,
+                body=segment.gzipped(payload) if self._endpoint.compress else payload,
+                headers=self._headers | headers,
+                timeout=self._endpoint.timeout_s or timeout_s,
+                retries=False,
+                redirect=False,
+                preload_content=False,
+            )
+            body = reply.read(_REPLY_BYTES)
+            if len(body) == _REPLY_BYTES:
+                reply.close()
+            reply.release_conn()
+        except urllib3.exceptions.SSLError as error:
+            raise Retry(
+                f"TLS failed ({error}). For a private authority, set OTEL_EXPORTER_OTLP_CERTIFICATE"
+            ) from None
+        except urllib3.exceptions.NewConnectionError as error:
+            raise Retry(f"{error.__cause__ or error}. {_ADDRESS_HINT}") from None
+        except (urllib3.exceptions.HTTPError, http.client.HTTPException, OSError) as error:
+            raise Retry(f"no proper answer ({type(error).__name__}). {_ADDRESS_HINT}") from None
+        return self._interpret(reply.status, reply.headers, body)
+
+    def close(self) -> None:
+        self._pool.clear()
+
+    def _interpret(self, status: int, headers: Any, body: bytes) -> Any:
+        kind, path = headers.get("content-type", ""), self._endpoint.url.path
+        if 200 <= status < 300:
+            if "html" in kind:
+                raise Blocked(f"{path} answers with a web page. {_ADDRESS_HINT}")
+            response = _RESPONSES[self._endpoint.signal]()
+            with contextlib.suppress(DecodeError, json_format.Error, ValueError):
+                if "json" in kind:
+                    json_format.Parse(body, response, ignore_unknown_fields=True)
+                else:
+                    response.ParseFromString(body)
+            return response
+        said = "".join(c for c in body[:300].decode(errors="ignore") if c.isprintable()).strip()
+        answer = f"HTTP {status} for {path}" + (f" ({said})" if said and "html" not in kind else "")
+        if status in (408, 429, 502, 503, 504):
+            raise Busy(answer, _retry_after_s(headers.get("retry-after")))
+        # OTLP calls these final too, but the batch is not at fault, and the next would fare alike.
+        if status in (401, 403, 407):
+            raise Blocked(f"{answer}. Check the credentials in OTEL_EXPORTER_OTLP_HEADERS")
+        if status in (404, 405, 415, 501) or status < 400 or "HTTPS" in said:
+            raise Blocked(f"{answer}. {_ADDRESS_HINT}")
+        raise TooLarge(answer) if status == 413 or "too large" in said else Rejected(answer)
+
+
+def _through(proxy: str, tls: dict[str, Any]) -> urllib3.PoolManager:
+    url = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
+    login = urllib3.make_headers(proxy_basic_auth=url.auth) if url.auth else None
+    return urllib3.ProxyManager(url.url, proxy_headers=login, **tls)
+
+
+def _retry_after_s(header: str | None) -> float:
+    try:
+        return urllib3.Retry().parse_retry_after(header) if header else 0.0
+    except (urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
+        return 0.0

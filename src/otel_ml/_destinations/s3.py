@@ -1,0 +1,152 @@
+"""`s3://bucket/prefix`: the journal as immutable objects, one folder for each trial."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import SplitResult
+
+from otel_ml._base.timing import yield_gil
+from otel_ml._destinations import aws
+from otel_ml._destinations.latest import LatestValues
+from otel_ml._format import decode, layout, segment, wire
+from otel_ml._format.layout import Signal
+from otel_ml._model.records import HEALTH
+from otel_ml._ship.destination import Batch, Blocked, Destination
+from otel_ml._storage import address
+from otel_ml._storage import aws as _aws
+
+INTERVAL_S = 30.0
+
+_HEALTH_SAMPLES = ("otel_ml.dropped", "otel_ml.errors")
+_WRONG_MD5 = "AAAAAAAAAAAAAAAAAAAAAA=="
+
+
+def connect(url: SplitResult, latest: LatestValues) -> Destination:
+    return S3(address.bucket(url))
+
+
+class S3(Destination):
+    """An object is named after its content, so sending it again changes nothing."""
+
+    keeps_history = is_bulky = True
+
+    def __init__(self, bucket: address.S3Address) -> None:
+        self.name = address.with_options(bucket.uri, bucket.options)
+        self.interval_s = address.number(bucket.options, "interval_s", INTERVAL_S, 0.1)
+        self._bucket = bucket
+        self._client = aws.client("s3", self.name, bucket.options)
+        # Of a batch that failed part-way. Without it, one with many trials might never finish.
+        self._uploaded: set[str] = set()
+        self._sole_trials: dict[str, str | None] = {}  # None for a writer that has several.
+
+    def warm_up(self) -> None:
+        aws.rehearse(self._client, lambda: self._put("rehearsal", b""))
+
+    def send(self, batch: Batch, timeout_s: float) -> None:
+        for name, data in _objects(batch, self._sole_trials):
+            if name not in self._uploaded:
+                with aws.obstacles():
+                    self._put(name, segment.gzipped(data, to_keep=True))
+                self._uploaded.add(name)
+        self._uploaded.clear()
+
+    def check(self, timeout_s: float) -> None:
+        """Offer an object with a wrong checksum: S3 checks the permission, and stores nothing."""
+        client = aws.client("s3", self.name, self._bucket.options, timeout_s=timeout_s)
+        where = {"Bucket": self._bucket.name, "Key": f"{self._bucket.prefix}otel-ml-check"}
+        with aws.obstacles(), contextlib.closing(client):
+            try:
+                client.put_object(**where, Body=b"check", ContentMD5=_WRONG_MD5)
+            except _aws.errors() as error:
+                if _aws.code(error) not in ("BadDigest", "InvalidDigest"):
+                    raise
+            else:
+                # Not every store that speaks S3 looks at the checksum.
+                with contextlib.suppress(*_aws.errors()):
+                    client.delete_object(**where)
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _put(self, name: str, body: bytes) -> None:
+        self._client.put_object(
+            Bucket=self._bucket.name,
+            Key=self._bucket.prefix + name,
+            Body=body,
+            ContentType="application/gzip",
+        )
+
+
+@dataclass
+class _Object:
+    first_seq: int
+    frames: list[bytes] = field(default_factory=list)
+
+
+def _objects(batch: Batch, sole_trials: dict[str, str | None]) -> Iterator[tuple[str, bytes]]:
+    """The key under the prefix, and the OTLP request, for each trial in `batch`."""
+    objects: dict[tuple[str, str, str | None], _Object] = {}
+    signal = batch.signal
+    for start, end in segment.frames(batch.payload):
+        frame = batch.payload[start:end]
+        (group,) = decode.groups_of(signal, decode.REQUESTS[signal].FromString(frame))
+        resource = _wanted(group.resource.attributes, wire.EXPERIMENT, wire.WRITER, wire.FORMAT)
+        if resource.get(wire.FORMAT, wire.VERSION) != wire.VERSION:
+            raise Blocked("the journal was written by a later otel_ml. Upgrade otel_ml")
+        experiment, writer = resource.get(wire.EXPERIMENT, "unknown"), resource.get(wire.WRITER, "")
+        labels, trials = [], []
+        for item in decode.items_of(signal, group):
+            labels.append(_wanted(item.attributes, wire.TRIAL, wire.SEQ))
+            trial = labels[-1].get(wire.TRIAL)
+            if trial is not None and sole_trials.setdefault(writer, trial) != trial:
+                sole_trials[writer] = None
+            # Whoever opens a trial fetches all that lies directly under its experiment, which
+            # must not include something from every process of a sweep.
+            if trial is None and signal == "logs" and _is_health(item):
+                trial = sole_trials.get(writer)
+            trials.append(trial)
+            yield_gil()
+        for trial in dict.fromkeys(trials):
+            first_seq = labels[trials.index(trial)].get(wire.SEQ, 0)
+            into = objects.setdefault((experiment, writer, trial), _Object(first_seq))
+            keep = [other == trial for other in trials]
+            into.frames.append(frame if all(keep) else _only(signal, frame, keep))
+            yield_gil()
+    for (experiment, writer, trial), found in objects.items():
+        data = b"".join(found.frames)
+        folders = [layout.folder("experiment", experiment)]
+        folders += [] if trial is None else [layout.folder("trial", trial)]
+        # Readers take files in the order of their names, which is then each writer's own order.
+        writer = writer if writer.isalnum() and len(writer) <= 32 else _digest(writer.encode())
+        name = f"{signal}_{writer}_{found.first_seq:010d}_{_digest(data)}.binpb.gz"
+        yield "/".join([*folders, name]), data
+
+
+def _is_health(log: Any) -> bool:
+    if log.event_name != wire.SAMPLES:
+        return bool(log.event_name == HEALTH)
+    samples = wire.parse_samples(log.body)
+    return all(sample.name in _HEALTH_SAMPLES for sample in samples)
+
+
+def _wanted(attributes: Any, *keys: str) -> dict[str, Any]:
+    return {pair.key: decode.unwrap(pair.value) for pair in attributes if pair.key in keys}
+
+
+def _only(signal: Signal, frame: bytes, keep: list[bool]) -> bytes:
+    """`frame` with only the records for which `keep` is true."""
+    request, kept = decode.REQUESTS[signal].FromString(frame), reversed(keep)
+    (group,) = decode.groups_of(signal, request)
+    for scope in reversed(group.scope_logs if signal == "logs" else group.scope_spans):
+        items = scope.log_records if signal == "logs" else scope.spans
+        for at in reversed(range(len(items))):
+            if not next(kept):
+                del items[at]
+    data: bytes = request.SerializeToString()
+    return data
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]

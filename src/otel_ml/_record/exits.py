@@ -1,0 +1,75 @@
+"""How a process or a block came to its end, and acting before it is gone."""
+
+import atexit
+import builtins
+import multiprocessing
+import multiprocessing.util
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from otel_ml._base.errors import ConfigError
+
+_STOP_CODES = (None, 0, 128 + signal.SIGINT, 128 + signal.SIGTERM)
+
+
+def is_stop(error: BaseException) -> bool:
+    """Whether an exception means that somebody ended the work, rather than that it broke."""
+    if isinstance(error, SystemExit):
+        return error.code in _STOP_CODES or _raised_by_signal_handler(error)
+    return not isinstance(error, Exception)
+
+
+def _raised_by_signal_handler(error: BaseException) -> bool:
+    handlers = (signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT))
+    codes = {getattr(getattr(h, "func", h), "__code__", None) for h in handlers}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def uncaught() -> BaseException | None:
+    """The exception that is ending the process. Python sets it before it runs exit handlers."""
+    # At a prompt it is merely the last error that the user saw.
+    interactive = hasattr(sys, "ps1") or hasattr(builtins, "get_ipython")
+    return None if interactive else getattr(sys, "last_value", None)
+
+
+def call_at_exit(function: Callable[[], object]) -> Callable[[], None]:
+    """Call `function` when this process exits, not a forked child. Returns how to cancel that."""
+    if multiprocessing.parent_process() is not None:
+        # These children leave through os._exit, which skips atexit.
+        return multiprocessing.util.Finalize(None, function, exitpriority=0).cancel
+    pid = os.getpid()
+
+    def call() -> None:
+        if os.getpid() == pid:
+            function()
+
+    atexit.register(call)
+    return lambda: atexit.unregister(call)
+
+
+def on_sigterm(notify: Callable[[], None]) -> Callable[[], None]:
+    """Make SIGTERM call `notify`, then the user's handler or else exit. Returns how to undo it."""
+    if threading.current_thread() is not threading.main_thread():
+        raise ConfigError("handle_sigterm works only when init() is called on the main thread.")
+    previous: Any = signal.getsignal(signal.SIGTERM)
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        notify()
+        if callable(previous):
+            previous(number, frame)
+        elif previous != signal.SIG_IGN:
+            raise SystemExit(128 + number)
+
+    def undo() -> None:
+        on_main = threading.current_thread() is threading.main_thread()
+        if on_main and signal.getsignal(signal.SIGTERM) is handle:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
+
+    signal.signal(signal.SIGTERM, handle)
+    return undo

@@ -1,0 +1,192 @@
+"""One writer's segments on disk."""
+
+import collections
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from otel_ml._base.health import Health
+from otel_ml._format import layout
+from otel_ml._format.layout import Signal
+from otel_ml._format.segment import Compressor
+
+SEGMENT_BYTES = 4 << 20
+UNWRITTEN_BYTES = 32 << 20
+RETRY_S = 1.0
+
+
+class RecordCounts(NamedTuple):
+    """What some frames hold: metric values, and records that are not blocks."""
+
+    values: int
+    others: int
+
+
+@dataclass
+class _Segment:
+    signal: Signal
+    number: int
+    path: Path
+    size: int = 0
+    count: int = 0
+
+
+class _OpenSegment:
+    """The segment that is being appended to."""
+
+    def __init__(self, segment: _Segment) -> None:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+        self.segment, self.fd = segment, os.open(segment.path, flags, 0o666)
+        self.compressor = Compressor()
+
+
+class Journal:
+    """Appends frames, and holds them in memory for a while when the disk refuses.
+
+    Used by one thread. Never raises OSError: what cannot be written is counted as dropped.
+    """
+
+    def __init__(self, folder: Path, health: Health, quota_bytes: float = float("inf")) -> None:
+        self.folder = folder
+        self.written = self.bytes_written = 0
+        self.generation = 0  # Rises when earlier segments may be gone.
+        self.may_delete: Callable[[Signal, int], bool] = lambda signal, number: False
+        self._health, self._quota = health, quota_bytes
+        self._segment_bytes = min(SEGMENT_BYTES, quota_bytes / 8)
+        self._segments: list[_Segment] = []
+        self._open: dict[Signal, _OpenSegment] = {}
+        self._unwritten: collections.deque[tuple[Signal, bytes, RecordCounts]] = collections.deque()
+        self._unwritten_bytes = 0
+        self._bytes_gone = 0
+        self._retry_at = 0.0
+        found = (layout.SEGMENT.fullmatch(path.name) for path in folder.glob("*.gz"))
+        self._number = max((int(match[2]) for match in found if match), default=0)
+
+    @property
+    def behind(self) -> bool:
+        return bool(self._unwritten)
+
+    def append(self, signal: Signal, frames: bytes, tally: RecordCounts) -> None:
+        if self._unwritten_bytes > UNWRITTEN_BYTES:
+            self._drop(tally)
+        else:
+            self._unwritten.append((signal, frames, tally))
+            self._unwritten_bytes += len(frames)
+        self.catch_up()
+
+    def catch_up(self, *, now: bool = False) -> None:
+        while self._unwritten and (now or time.monotonic() >= self._retry_at):
+            signal, frames, tally = self._unwritten[0]
+            try:
+                self._write(signal, frames, tally.values)
+            except OSError as error:
+                self._fail(error)
+                self._abandon(signal)
+                self._retry_at = time.monotonic() + RETRY_S
+                return
+            self._unwritten.popleft()
+            self._unwritten_bytes -= len(frames)
+
+    def has_room(self) -> bool:
+        """Make room under the quota by deleting segments that are safe elsewhere, if any."""
+        while self.bytes_written - self._bytes_gone >= self._quota:
+            current = [file.segment for file in self._open.values()]
+            sealed = (segment for segment in self._segments if segment not in current)
+            oldest = next((s for s in sealed if self.may_delete(s.signal, s.number)), None)
+            if oldest is None:
+                self._health.fail(
+                    "quota",
+                    f"{self.folder} has reached max_disk_mb, so new values are dropped. Raise it, "
+                    "or add an OTLP or S3 destination so that delivered segments can be deleted.",
+                )
+                return False
+            with contextlib.suppress(OSError):
+                oldest.path.unlink()
+            self._forget(oldest)
+        return True
+
+    def notice_deletion(self) -> None:
+        """Start again if the folder was removed: writes to an unlinked file succeed unseen."""
+        gone = [s for s, file in self._open.items() if not os.path.exists(file.segment.path)]
+        if not gone:
+            return
+        for signal in gone:
+            self._abandon(signal)
+        for segment in [s for s in self._segments if not os.path.exists(s.path)]:
+            self._forget(segment)
+            self._health.drop("journal_deleted", segment.count)
+            self.written -= segment.count
+        self._health.fail("deleted", f"{self.folder} was deleted while in use. Recording goes on.")
+
+    def sync(self) -> None:
+        for file in self._open.values():
+            try:
+                os.fsync(file.fd)
+            except OSError as error:
+                self._fail(error)
+
+    def close(self) -> None:
+        self.catch_up(now=True)
+        for signal in list(self._open):
+            self._seal(signal)
+        while self._unwritten:
+            self._drop(self._unwritten.popleft()[2])
+
+    def _write(self, signal: Signal, frames: bytes, count: int) -> None:
+        if (file := self._open.get(signal)) is None:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._number += 1
+            path = self.folder / layout.segment_name(signal, self._number)
+            file = self._open[signal] = _OpenSegment(_Segment(signal, self._number, path))
+            self._segments.append(file.segment)
+        self._put(file, file.compressor.add(frames))
+        file.segment.count += count
+        self.written += count
+        if file.segment.size >= self._segment_bytes:
+            self._seal(signal)
+
+    def _forget(self, segment: _Segment) -> None:
+        self._segments.remove(segment)
+        self._bytes_gone += segment.size
+        self.generation += 1
+
+    def _drop(self, tally: RecordCounts) -> None:
+        self._health.drop("disk_error", tally.values)
+        self._health.drop("other_records", tally.others)
+
+    def _put(self, file: _OpenSegment, data: bytes) -> None:
+        while data:
+            done = os.write(file.fd, data)
+            file.segment.size += done
+            self.bytes_written += done
+            data = data[done:]
+
+    def _seal(self, signal: Signal) -> None:
+        file = self._open[signal]
+        # The frames are readable without the closing checksum.
+        with contextlib.suppress(OSError):
+            self._put(file, file.compressor.finish())
+            os.fsync(file.fd)
+        self._abandon(signal)
+
+    def _abandon(self, signal: Signal) -> None:
+        """Leave a segment as it is. A torn frame at its end is written again in the next one."""
+        if (file := self._open.pop(signal, None)) is None:
+            return
+        with contextlib.suppress(OSError):
+            os.close(file.fd)
+        if not file.segment.size:
+            self._segments.remove(file.segment)
+            with contextlib.suppress(OSError):
+                file.segment.path.unlink()
+
+    def _fail(self, error: OSError) -> None:
+        self._health.fail(
+            f"disk:{error.errno}",
+            f"Cannot write to {self.folder}: {error.strerror}. Up to {UNWRITTEN_BYTES >> 20} MiB "
+            "waits in memory, and the rest is dropped. Free some space or change `directory`.",
+        )

@@ -1,0 +1,211 @@
+"""Records to the journal, through OTel's batch processors."""
+
+import os
+import socket
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from opentelemetry.context import Context
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+from opentelemetry.logs import LogRecord
+from opentelemetry.sdk import trace as sdk_trace
+from opentelemetry.sdk.logs import LogRecordLimits, ReadableLogRecord, ReadWriteLogRecord
+from opentelemetry.sdk.logs.export import (
+    BatchLogRecordProcessor,
+    LogRecordExporter,
+    LogRecordExportResult,
+)
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
+
+from otel_ml._base.health import Health
+from otel_ml._base.timing import yield_gil
+from otel_ml._format import layout, wire
+from otel_ml._format.layout import Signal
+from otel_ml._format.log_encoder import LogEncoder
+from otel_ml._model.params import clean
+from otel_ml._model.records import Block, Event, Origin, Record, Samples, Span
+from otel_ml._record.journal import Journal, RecordCounts
+from otel_ml._version import __version__
+
+_SCOPE = InstrumentationScope(wire.SCOPE, __version__)
+_UNSET = LogRecordLimits.UNSET
+_NO_LIMITS = LogRecordLimits(
+    max_attributes=128,
+    max_attribute_length=_UNSET,
+    max_log_record_attributes=128,
+    max_log_record_attribute_length=_UNSET,
+)
+# We flush long before any of these is reached, so the processors neither drop nor export alone.
+_BATCHING: dict[str, Any] = {
+    "max_queue_size": 4096,
+    "max_export_batch_size": 4096,
+    "schedule_delay_millis": 1e9,
+    "export_timeout_millis": 30_000,
+}
+# A batch is encoded in one go with the GIL held. This much work takes under half a millisecond.
+_BATCH_WORK = 200
+
+
+def new_origin(experiment: str, writer: str | None = None) -> Origin:
+    """A writer's identity, with what OTEL_RESOURCE_ATTRIBUTES and OTEL_SERVICE_NAME add."""
+    writer = writer or os.urandom(8).hex()
+    resource = {
+        "service.name": "otel_ml",
+        "service.instance.id": writer,
+        wire.HOST: socket.gethostname(),
+        **clean(OTELResourceDetector().detect().attributes),
+        wire.FORMAT: wire.VERSION,
+        wire.EXPERIMENT: experiment,
+        wire.PREFIX: layout.folder("experiment", experiment),
+        wire.WRITER: writer,
+    }
+    return Origin(experiment, writer, resource[wire.HOST], resource)
+
+
+class Pipeline:
+    """Numbers records and writes them. Used by one thread, which it blocks for the disk.
+
+    Records go straight to the processors. Providers would bring the environment's sampler and
+    limits, and stamp ids and times of their own.
+    """
+
+    def __init__(self, origin: Origin, journal: Journal, health: Health, seq: int = 0) -> None:
+        self.seq = seq
+        self._resource = Resource(origin.resource)
+        self._sink = _Sink(journal, health)
+        self._logs = BatchLogRecordProcessor(_LogExporter(self._sink), **_BATCHING)
+        self._spans = BatchSpanProcessor(_SpanExporter(self._sink), **_BATCHING)
+        self._journal, self._work, self._has_spans = journal, 0, False
+        if hasattr(os, "register_at_fork"):
+            # Runs after OTel's own hooks, which restart both threads in every forked child.
+            stop = weakref.WeakMethod(self._stop_processors)
+            os.register_at_fork(after_in_child=lambda: (method := stop()) and method())
+
+    def write(self, record: Record) -> None:
+        record.seq, self.seq = self.seq, self.seq + 1
+        attributes: dict[str, Any] = {wire.SEQ: record.seq}
+        if record.subject:
+            attributes.update(zip((wire.TRIAL, wire.RUN, wire.RANK), record.subject, strict=True))
+        if isinstance(record, Span):
+            self._spans.on_end(self._span(record, attributes))
+            self._has_spans = True
+        else:
+            self._sink.blocks += [record.size] if isinstance(record, Block) else []
+            self._logs.on_emit(self._log(record, attributes))
+        self._work += _work(record)
+        if self._work >= _BATCH_WORK:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._work:
+            self._work = 0
+            yield_gil()
+            self._logs.force_flush()
+            if self._has_spans:
+                self._has_spans = False
+                self._spans.force_flush()
+
+    def close(self) -> None:
+        self.flush()
+        self._journal.close()
+        self._stop_processors()
+
+    def _stop_processors(self) -> None:
+        self._logs.shutdown()  # type: ignore[no-untyped-call,unused-ignore]
+        self._spans.shutdown()  # type: ignore[no-untyped-call,unused-ignore]
+
+    def _log(self, record: Block | Samples | Event, ours: dict[str, Any]) -> ReadWriteLogRecord:
+        body: Any
+        if isinstance(record, Block):
+            name, body = wire.BLOCK, wire.block_body(record)
+        elif isinstance(record, Samples):
+            name, body = wire.SAMPLES, wire.samples_body(record.samples)
+        else:
+            name, body = record.name, record.body
+        log = LogRecord(
+            timestamp=record.time_ns,
+            observed_timestamp=record.time_ns,
+            context=Context(),
+            body=body,
+            attributes=ours,
+            event_name=name,
+        )
+        return ReadWriteLogRecord(log, self._resource, _SCOPE, _NO_LIMITS)
+
+    def _span(self, span: Span, ours: dict[str, Any]) -> sdk_trace.ReadableSpan:
+        def context(span_id: str) -> SpanContext:
+            sampled = TraceFlags(TraceFlags.SAMPLED)
+            return SpanContext(int(span.trace_id, 16), int(span_id, 16), False, sampled)
+
+        status, events = Status(), []
+        if span.error:
+            status = Status(StatusCode.ERROR, span.error.get("exception.message"))
+            events.append(sdk_trace.Event("exception", span.error, span.end_ns))
+        return sdk_trace.ReadableSpan(
+            name=span.name,
+            context=context(span.span_id),
+            parent=context(span.parent_id) if span.parent_id else None,
+            resource=self._resource,
+            attributes={**span.attributes, **ours},
+            events=events,
+            status=status,
+            start_time=span.start_ns,
+            end_time=span.end_ns,
+            instrumentation_scope=_SCOPE,
+        )
+
+
+def _work(record: Record) -> int:
+    """Roughly the number of OTLP values that encoding a record makes."""
+    if isinstance(record, Block):
+        size = record.size
+        return 25 + (size + 2 * len(record.steps) if size <= wire.PLAIN_VALUES else size // 128)
+    return 25 + (3 * len(record.samples) if isinstance(record, Samples) else 25)
+
+
+class _Sink:
+    def __init__(self, journal: Journal, health: Health) -> None:
+        self.blocks: list[int] = []  # The size of each block in the log processor's queue.
+        self._journal, self._health = journal, health
+
+    def export(self, signal: Signal, encode: Any, batch: Sequence[Any]) -> None:
+        blocks: list[int] = []
+        if signal == "logs":
+            blocks, self.blocks = self.blocks, []
+        tally, frames = RecordCounts(sum(blocks), len(batch) - len(blocks)), None
+        with self._health.guard(f"Encoding {signal}"):
+            frames = encode(batch).SerializeToString()
+        if frames is None:
+            self._health.drop("internal_error", tally.values)
+            self._health.drop("other_records", tally.others)
+        else:
+            yield_gil()
+            self._journal.append(signal, frames, tally)
+
+
+class _LogExporter(LogRecordExporter):
+    def __init__(self, sink: _Sink) -> None:
+        self._sink, self._encode = sink, LogEncoder()
+
+    def export(self, batch: Sequence[ReadableLogRecord]) -> LogRecordExportResult:
+        self._sink.export("logs", self._encode, batch)
+        return LogRecordExportResult.SUCCESS
+
+    def force_flush(self, timeout_millis: float = 0, **_: Any) -> bool:
+        return True
+
+    def shutdown(self, timeout_millis: float = 0, **_: Any) -> None:
+        """The pipeline closes the journal: a forked child must leave it alone."""
+
+
+class _SpanExporter(SpanExporter):
+    def __init__(self, sink: _Sink) -> None:
+        self._sink = sink
+
+    def export(self, spans: Sequence[sdk_trace.ReadableSpan]) -> SpanExportResult:
+        self._sink.export("traces", encode_spans, spans)
+        return SpanExportResult.SUCCESS

@@ -1,1 +1,0 @@
-"""Periodic readings of GPUs, the host and this process."""

@@ -1,0 +1,1 @@
+"""Folders and S3 behind one interface, with one address syntax."""

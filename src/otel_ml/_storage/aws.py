@@ -1,0 +1,230 @@
+"""AWS clients that are quick to make and to fail, and their errors in words that name the fix."""
+
+import os
+import re
+import threading
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import urlsplit
+
+from otel_ml._base.errors import ConfigError
+from otel_ml._base.extras import require
+from otel_ml._base.secrets import scrub
+
+CONNECT_TIMEOUT_S = 3.0
+NOT_AWS = "The reply is not from an AWS service. Check AWS_ENDPOINT_URL."
+
+_EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired"}
+_BAD_KEY = {
+    *("InvalidAccessKeyId", "InvalidClientTokenId", "InvalidToken", "SignatureDoesNotMatch"),
+    *("InvalidSignatureException", "UnrecognizedClientException"),
+}
+_DENIED = {"AccessDenied", "AccessDeniedException", "AuthorizationError", "Forbidden", "403"}
+_WRONG_REGION = {
+    *("PermanentRedirect", "AuthorizationHeaderMalformed", "IllegalLocationConstraintException"),
+    "301",
+}
+_SKEW = {"RequestTimeTooSkewed", "RequestExpired"}
+_THROTTLED = {"Throttling", "ThrottlingException", "Throttled", "SlowDown", "RequestLimitExceeded"}
+_PASSING = {"RequestTimeout", "ConditionalRequestConflict", "OperationAborted"}
+# The IAM action is the operation's name, apart from these.
+_ACTIONS = {
+    "ListObjectsV2": "s3:ListBucket",
+    "HeadBucket": "s3:ListBucket",
+    "HeadObject": "s3:GetObject",
+    "Publish": "sns:Publish",
+}
+_NO_REGION = "No AWS region is set. Set AWS_DEFAULT_REGION, as in AWS_DEFAULT_REGION=us-east-1."
+
+
+class NoRegion(ConfigError):
+    """The service needs a region, and none is set."""
+
+
+def client(
+    service: str,
+    purpose: str,
+    *,
+    region: str | None = None,
+    profile: str | None = None,
+    timeout_s: float = 10.0,
+    attempts: int = 1,
+    **config: Any,
+) -> Any:
+    """A boto3 client that honours AWS_ENDPOINT_URL and profiles. Raises ConfigError.
+
+    Does no network I/O: credentials are looked up by the first request, on its thread.
+    """
+    boto3 = require("boto3", extra="aws", purpose=purpose)
+    import botocore.config
+    import botocore.exceptions
+    import botocore.session
+
+    settings = botocore.config.Config(
+        connect_timeout=min(timeout_s, CONNECT_TIMEOUT_S),
+        read_timeout=timeout_s,
+        retries={"mode": "standard", "total_max_attempts": attempts},
+        defaults_mode="legacy",  # `auto` asks the instance metadata service where it is.
+        **config,
+    )
+    # botocore alone among the AWS SDKs overlooks AWS_REGION.
+    region = region or os.environ.get("AWS_DEFAULT_REGION") or os.environ.get("AWS_REGION") or None
+    try:
+        core = botocore.session.Session(profile=profile)
+        credentials = _LateCredentials(core.get_component("credential_provider").load_credentials)
+        core.register_component("credential_provider", credentials)
+        made = boto3.Session(botocore_session=core).client(service, region, config=settings)
+    except botocore.exceptions.NoRegionError:
+        raise NoRegion(f"{purpose}: {_NO_REGION}") from None
+    except botocore.exceptions.BotoCoreError as error:
+        raise ConfigError(f"{purpose}: {explain(error)}") from None
+    except ValueError as error:
+        raise ConfigError(
+            f"{purpose}: {scrub(str(error))}. Give AWS_ENDPOINT_URL as http(s)://host:port."
+        ) from None
+    made.meta.events.register("after-call", credentials.forget_if_refused)
+    return made
+
+
+def errors() -> tuple[type[Exception], ...]:
+    """What a client's calls raise, for an `except` clause."""
+    from botocore.exceptions import BotoCoreError, ClientError
+    from urllib3.exceptions import HTTPError
+
+    return BotoCoreError, ClientError, HTTPError, _parser_error()
+
+
+def code(error: BaseException) -> str:
+    """The error code in AWS's reply, or an empty string if there was no reply."""
+    return str(_reply(error).get("Error", {}).get("Code") or "")
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether the same request may succeed later without anyone's doing."""
+    from botocore import exceptions
+    from urllib3.exceptions import HTTPError
+
+    if isinstance(error, exceptions.ClientError):
+        return code(error) in _EXPIRED | _THROTTLED | _PASSING or _status(error) in (
+            *(408, 429),
+            *range(500, 600),
+        )
+    passing = (exceptions.ConnectionError, exceptions.HTTPClientError, HTTPError, _parser_error())
+    return isinstance(
+        error, (*passing, exceptions.CredentialRetrievalError, exceptions.IncompleteReadError)
+    )
+
+
+def explain(error: BaseException) -> str:
+    """One or two sentences: what is wrong, and what to change."""
+    from botocore import exceptions
+
+    said = scrub(" ".join(str(error).split()))[:400].rstrip(".")
+    if isinstance(error, exceptions.ClientError):
+        return _explain_reply(error)
+    if isinstance(error, exceptions.NoRegionError | NoRegion):
+        return _NO_REGION
+    if isinstance(error, exceptions.NoCredentialsError):
+        return (
+            "No AWS credentials were found. Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and "
+            "AWS_SECRET_ACCESS_KEY, or give the machine a role."
+        )
+    if isinstance(error, exceptions.ProfileNotFound):
+        return f"{said}. `aws configure list-profiles` lists the ones there are."
+    if isinstance(error, exceptions.SSOError | exceptions.TokenRetrievalError):
+        return f"{said}. Run `aws sso login`."
+    if isinstance(error, exceptions.CredentialRetrievalError | exceptions.PartialCredentialsError):
+        return f"{said}. Check the credentials with `aws sts get-caller-identity`."
+    if isinstance(error, exceptions.SSLError):
+        return f"{said}. Check AWS_ENDPOINT_URL, or name your certificates in AWS_CA_BUNDLE."
+    if isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError):
+        url = urlsplit(str(getattr(error, "kwargs", {}).get("endpoint_url") or ""))
+        where = f"{url.scheme}://{url.netloc.rpartition('@')[2]}" if url.netloc else "AWS"
+        return f"{where} does not answer. Check the network, the region and AWS_ENDPOINT_URL."
+    if isinstance(error, _parser_error()):
+        return NOT_AWS
+    return f"{said}."
+
+
+def _explain_reply(error: Any) -> str:
+    details, name, operation = _reply(error).get("Error", {}), code(error), error.operation_name
+    message = scrub(" ".join(str(details.get("Message") or "").split()))[:400].rstrip(".")
+    if name == "NoSuchBucket":
+        bucket = details.get("BucketName") or "NAME"
+        return f"The bucket does not exist. Check its name, or run `aws s3 mb s3://{bucket}`."
+    if name in _DENIED:
+        service = "s3" if re.search("Object|Bucket|Upload", operation) else "cloudwatch"
+        action = _ACTIONS.get(operation, f"{service}:{operation}")
+        if operation.startswith(("AssumeRole", "GetRoleCredentials")):
+            return f"The role cannot be assumed ({message}). Check its trust policy."
+        return f"Access was denied ({message or name}). Allow {action} in the IAM policy."
+    if name in _EXPIRED:
+        return "The AWS credentials have expired. Renew them, as with `aws sso login`."
+    if name in _BAD_KEY:
+        return (
+            f"AWS does not accept the credentials ({name}). "
+            "Check them with `aws sts get-caller-identity`."
+        )
+    if name in _WRONG_REGION:
+        return f"The region is wrong ({message or name}). Set AWS_DEFAULT_REGION to the bucket's."
+    if name in _SKEW:
+        return "This machine's clock is too far from AWS's. Set it, as with NTP."
+    if name in _THROTTLED:
+        return f"AWS is throttling {operation}. Send less often, or ask for a higher quota."
+    if not name or name.isdecimal():
+        return f"{operation} got HTTP {_status(error)}. If it lasts, check AWS_ENDPOINT_URL."
+    return f"{operation} failed with {name}: {message or 'no reason was given'}."
+
+
+def _reply(error: BaseException) -> dict[str, Any]:
+    reply = getattr(error, "response", None)
+    return reply if isinstance(reply, dict) else {}
+
+
+def _status(error: BaseException) -> int:
+    return int(_reply(error).get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
+
+
+def _parser_error() -> type[Exception]:
+    from botocore.parsers import ResponseParserError
+
+    kind: type[Exception] = ResponseParserError
+    return kind
+
+
+class _LateCredentials:
+    """Stands in for both botocore's credential resolver and its result.
+
+    botocore resolves credentials when a client is made, which can mean seconds of waiting for a
+    metadata service or a helper program, and it keeps a failure or an expired key for good.
+    """
+
+    method = "deferred"
+
+    def __init__(self, find: Callable[[], Any]) -> None:
+        self._find, self._lock = find, threading.Lock()
+        self._found: Any = None
+
+    def load_credentials(self) -> "_LateCredentials":
+        return self
+
+    def get_frozen_credentials(self) -> Any:
+        from botocore.exceptions import CredentialRetrievalError, NoCredentialsError
+
+        try:
+            with self._lock:
+                found = self._found = self._found or self._find()
+            if found is None:
+                raise NoCredentialsError
+            return found.get_frozen_credentials()
+        # A helper program that is missing or prints nonsense, or a refresh that stays expired.
+        except (OSError, ValueError, RuntimeError) as error:
+            raise CredentialRetrievalError(provider="the profile", error_msg=error) from None
+
+    def get_deferred_property(self, name: str) -> Callable[[], Any]:
+        return lambda: getattr(self._found, name, None)
+
+    def forget_if_refused(self, parsed: dict[str, Any], **_: Any) -> None:
+        """Whoever renews a key writes it to a file that has to be read again."""
+        if parsed.get("Error", {}).get("Code") in _EXPIRED | _BAD_KEY:
+            self._found = None

@@ -1,5 +1,0 @@
-"""What held an experiment back. `docs/why.md` gives the rule for each kind of finding."""
-
-from otel_ml._why.diagnosis import Diagnosis, diagnose, findings
-
-__all__ = ["Diagnosis", "diagnose", "findings"]

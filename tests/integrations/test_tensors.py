@@ -1,0 +1,199 @@
+"""`report()` with real torch and JAX values."""
+
+import gc
+import math
+import os
+import weakref
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+
+import otel_ml
+from otel_ml._record import device
+from support import frameworks
+from support.frameworks import steps, table, values
+
+VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
+
+
+def recorded():
+    return {point["name"]: point["value"] for point in table("metrics")}
+
+
+def test_a_loss_is_stored_and_its_graph_is_let_go(recwarn):
+    weight = torch.tensor(3.0, requires_grad=True)
+    with otel_ml.init() as ctx:
+        hidden = weight * 1
+        loss, alive = hidden.square(), weakref.ref(hidden)
+        ctx.report({"loss": loss})
+        del loss, hidden
+        gc.collect()
+        assert alive() is None
+
+    assert values("loss") == [9.0]
+    assert not recwarn.list
+
+
+def test_a_later_update_in_place_does_not_change_what_was_reported():
+    total = torch.zeros(())
+    with otel_ml.init() as ctx:
+        for step in torch.arange(3):
+            ctx.report({"total": total}, step=step * 10)
+            total += 1
+
+    assert (steps("total"), values("total")) == ([0, 10, 20], [0, 1, 2])
+
+
+def test_every_real_type_is_exact_and_the_rest_is_skipped_with_one_warning(caplog):
+    exact = {
+        "bfloat16": torch.tensor(1.5, dtype=torch.bfloat16),
+        "int64": torch.tensor([[2**53 - 1]]),
+        "bool": torch.tensor(True),
+        "parameter": torch.nn.Parameter(torch.tensor([0.25])),
+        "jax bfloat16": jnp.array(1.5, jnp.bfloat16),
+        "jax int": jnp.array([7]),
+        "jax bool": jnp.array(False),
+    }
+    skipped = {
+        "three": torch.ones(3),
+        "none": torch.ones(0),
+        "complex": torch.tensor(1j),
+        "meta": torch.ones((), device="meta"),
+        "jax three": jnp.ones(3),
+        "jax key": jax.random.key(0),
+    }
+    with otel_ml.init() as ctx:
+        ctx.report(exact | skipped)
+        ctx.report(skipped)
+
+    assert recorded() == {name: value.item() for name, value in exact.items()}
+    assert ctx.stats()["dropped"] == {"bad_value": 2 * len(skipped)}
+    assert all(caplog.text.count(f"Skipped {name!r}") == 1 for name in skipped)
+
+
+def test_a_traced_jax_value_is_skipped(caplog):
+    constant = jnp.array(2.0)
+    with otel_ml.init() as ctx:
+
+        @jax.jit
+        def step(x):
+            ctx.report({"inside": x.sum(), "constant": constant})
+            return x.sum()
+
+        ctx.report({"outside": step(jnp.ones(4))})
+
+    assert recorded() == {"constant": 2, "outside": 4}
+    assert "report outside jax.jit" in caplog.text
+
+
+def test_a_jax_value_that_is_donated_to_the_next_step_is_kept():
+    advance = jax.jit(lambda total: total + 1, donate_argnums=0)
+    total = jnp.zeros(())
+    with otel_ml.init() as ctx:
+        for _ in range(50):
+            total = advance(total)
+            ctx.report({"total": total})
+        total.delete()
+        ctx.report({"total": total})
+
+    assert values("total") == list(range(1, 51))
+    assert ctx.stats()["dropped"] == {"bad_value": 1}
+
+
+def test_forked_loader_workers_report_for_themselves_and_repeat_nothing(script):
+    job = script(
+        """
+        import torch, otel_ml
+
+        def collate(items):
+            ctx.report({"loaded": torch.tensor(items[0])}, step=items[0])
+            return items[0]
+
+        with otel_ml.init() as ctx:
+            ctx.report({"before": 1}, step=0)
+            options = {"num_workers": 2, "multiprocessing_context": "fork"}
+            for item in torch.utils.data.DataLoader(range(6), collate_fn=collate, **options):
+                ctx.report({"seen": item}, step=item)
+        """
+    )
+    _, errors = job.communicate(timeout=240)
+
+    assert job.returncode == 0, errors
+    assert values("before") == [1]
+    assert values("loaded") == values("seen") == list(range(6))
+    assert [(a["attempt"], a["status"]) for a in table("attempts")] == [(1, "finished")]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_ring_copies_now_and_keeps_nan_and_infinity(dtype):
+    with torch.inference_mode():
+        ring = device.Ring(torch, dtype, pinned=False)
+    source, slots = torch.zeros(1, 1, requires_grad=True), []
+    for number in (0.5, math.nan, -math.inf):
+        source.data.fill_(number)
+        slots.append(ring.copy(source))
+    slots += [ring.copy(torch.tensor(2.5, dtype=torch.bfloat16)), ring.copy(torch.tensor(True))]
+
+    assert [str(slot.take()) for slot in slots] == ["0.5", "nan", "-inf", "2.5", "1.0"]
+
+
+def test_the_ring_keeps_large_integers_and_refuses_when_it_is_full(monkeypatch):
+    monkeypatch.setattr(device, "RING_SLOTS", 2)
+    ring = device.Ring(torch, "float64", pinned=False)
+    first, second = (ring.copy(torch.tensor(2**53 - n)) for n in (1, 2))
+    with pytest.raises(device.Refused, match="too many"):
+        ring.copy(torch.tensor(3))
+
+    assert first.take() == 2**53 - 1
+    assert (ring.copy(torch.tensor(3)).take(), second.take()) == (3, 2**53 - 2)
+
+
+@pytest.fixture
+def on_gpu(tmp_path, monkeypatch):
+    """Runs source in a child that sees the GPUs which other tests hide. Skips in CI too."""
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    env = {} if VISIBLE_GPUS is None else {"CUDA_VISIBLE_DEVICES": VISIBLE_GPUS}
+    probe = "import torch; print(torch.cuda.is_available())"
+    if not torch.version.cuda or "True" not in frameworks.python("-c", probe, env=env):
+        pytest.skip("needs a GPU and a CUDA build of torch")
+    return lambda source: frameworks.python("-c", f"import torch, otel_ml\n{source}", env=env)
+
+
+def test_gpu_values_are_right_under_updates_in_place_and_never_wait(on_gpu):
+    on_gpu(
+        """
+total, count = torch.zeros((), device="cuda"), torch.tensor(2**40, device="cuda")
+with otel_ml.init() as ctx:
+    torch.cuda.set_sync_debug_mode("error")
+    for _ in range(500):
+        torch.cuda._sleep(1_000_000)
+        total += 1
+        count += 1
+        ctx.report({"total": total, "count": count})
+"""
+    )
+
+    assert values("total") == list(range(1, 501))
+    assert values("count") == [2**40 + n for n in range(1, 501)]
+
+
+def test_graph_capture_survives_the_recorder_and_skips_its_own_report(on_gpu):
+    on_gpu(
+        """
+total, graph = torch.zeros((), device="cuda"), torch.cuda.CUDAGraph()
+with otel_ml.init() as ctx:
+    ctx.report({"total": total})
+    with torch.cuda.graph(graph):
+        total += 1
+        ctx.report({"total": total})
+        assert ctx.flush(60)
+    for _ in range(3):
+        graph.replay()
+        ctx.report({"total": total})
+assert ctx.stats()["dropped"] == {"graph_capture": 1}
+"""
+    )
+
+    assert values("total") == [0, 1, 2, 3]
