@@ -8,6 +8,7 @@ from typing import Any
 
 from google.protobuf import json_format
 
+from otel_ml._base.text import decode
 from otel_ml._format.decode import REQUESTS
 
 _IDS = {"traceId", "spanId", "parentSpanId", "trace_id", "span_id", "parent_span_id"}
@@ -20,7 +21,7 @@ _NEXT_DOCUMENT = re.compile(r"\n\{")
 
 def requests(signal: str, data: bytes) -> Iterator[Any | str]:
     """Each request of a file that holds one or more, or the reason why one cannot be read."""
-    text = data.decode(json.detect_encoding(data), errors="replace")
+    text = decode(data, errors="replace")
     decoder, at = json.JSONDecoder(object_hook=_ids_to_base64, parse_constant=str), 0
     while found := _NOT_SPACE.search(text, at):
         try:

@@ -1,6 +1,5 @@
 """An alarm as users write it, in Python or in a TOML file."""
 
-import codecs
 import difflib
 import numbers
 import os
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from otel_ml._alarms.language import actions, expression
 from otel_ml._base.errors import ConfigError
+from otel_ml._base.text import decode
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -148,19 +148,13 @@ def _check_names(alarms: list[Alarm]) -> None:
 
 
 def _decode(data: bytes) -> str:
-    encoding = "utf-8"
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
     try:
-        text = data.decode(encoding)
+        text = decode(data)
     except UnicodeDecodeError as error:
         # A guessed encoding would misread a metric's name, and its alarm would never fire.
         line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"Line {line} is not {encoding.upper()}. Save it as UTF-8.") from None
+        encoding = error.encoding.upper()
+        raise ConfigError(f"Line {line} is not {encoding}. Save it as UTF-8.") from None
     # Files joined with `cat` have a BOM in the middle, and DOS tools end one with Ctrl-Z.
     return re.sub(r"(?m)^\ufeff+", "", re.sub(r"\r+\n|\r", "\n", text)).rstrip("\x1a")
 

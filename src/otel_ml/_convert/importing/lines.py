@@ -5,16 +5,11 @@ import re
 from collections.abc import Iterator
 from typing import IO
 
+from otel_ml._base.text import encoding_of
 from otel_ml._convert.importing.points import NotALog, Notes, Unreadable
 
 LONGEST = 64 << 20
 _PIECE = 1 << 20
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _END = re.compile(r"\r*\n|\r+")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _CONTROL = re.compile("[\x01-\x07\x0e-\x19\x1c-\x1f]")
@@ -56,8 +51,8 @@ class Lines:
     def _decode(self, piece: bytes) -> str:
         if self._decoder is not None:
             return self._decoder.decode(piece)
-        name = _encoding(piece[:4096])
-        errors = "surrogateescape" if name == "utf-8" else "replace"
+        name = encoding_of(piece)
+        errors = "surrogateescape" if name == "utf_8" else "replace"
         self._decoder = codecs.getincrementaldecoder(name)(errors)
         text = self._decoder.decode(piece)
         if len(_CONTROL.findall(text[:4096])) > 4 + len(text[:4096]) // 40:
@@ -81,13 +76,3 @@ class Lines:
             self._notes.add("found zero bytes, where text may be lost", f"line {self.number}")
             line = re.sub("\0+", "\ufffd", line.lstrip("\0"))
         return line
-
-
-def _encoding(head: bytes) -> str:
-    for mark, name in _MARKS:
-        if head.startswith(mark):
-            return name
-    even, odd = (head[start::2].count(0) / max(1, len(head) // 2) for start in (0, 1))
-    if max(even, odd) > 0.6 and min(even, odd) < 0.1:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
