@@ -22,6 +22,7 @@ from otel_ml._checkpoints.store import Checkpoint, Checkpoints
 from otel_ml._checkpoints.trial import TrialCheckpoints
 from otel_ml._checkpoints.trial_store import TrialStore
 from otel_ml._format import layout
+from otel_ml._model.nesting import flatten
 from otel_ml._model.records import TRIAL_HEARTBEAT, Event, Record
 from otel_ml._record.run import ActiveRun
 from otel_ml._record.values import whole_step
@@ -217,7 +218,7 @@ class CheckpointManager:
         if not isinstance(metrics, Mapping | None):
             raise ConfigError('A checkpoint\'s metrics are a dict, such as {"val/acc": 0.9}.')
         scores = {}
-        for name, value in _flat(metrics or {}, "", limits.NESTING):
+        for name, value in flatten(metrics or {}).items():
             try:
                 # A tensor on a GPU is waited for, as saving the model would anyway.
                 scores[name] = float(value.item() if hasattr(value, "item") else value)
@@ -255,11 +256,3 @@ def _check_step(step: object) -> int:
     if whole is None or whole not in limits.STEP_RANGE:
         raise ConfigError(f"A checkpoint's step must be a whole number, not {step!r:.60}.")
     return whole
-
-
-def _flat(values: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping) and depth:
-            yield from _flat(value, f"{prefix}{key}/", depth - 1)
-        else:
-            yield f"{prefix}{key}", value

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from otel_ml._base.text import natural
 from otel_ml._cli import common
 from otel_ml._cli.common import Row
+from otel_ml._model.nesting import flatten
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -81,15 +82,9 @@ def direction(trials: Sequence[Row], metric: str) -> str | None:
     return str(max(having, key=lambda trial: trial["start"])["metrics"][metric]["mode"])
 
 
-def flat(params: Mapping[str, Any] | None, prefix: str = "") -> Row:
+def flat(params: Mapping[str, Any] | None) -> Row:
     """Nested params as `optimizer.lr`."""
-    found: Row = {}
-    for name, value in (params or {}).items():
-        if isinstance(value, dict) and value:
-            found.update(flat(value, f"{prefix}{name}."))
-        else:
-            found[f"{prefix}{name}"] = value
-    return found
+    return flatten(params or {}, ".", keep_empty=True)
 
 
 def _comparable(value: Any) -> tuple[int, Any] | None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from otel_ml._base import limits
+from otel_ml._model.nesting import flatten
 from otel_ml._model.params import clean
 from otel_ml._model.records import Event, Sample
 from otel_ml._ray import storage
@@ -27,24 +28,16 @@ _RAISED = re.compile(r"^([A-Za-z_][\w.<>]*)(?:: (.*)|$)", re.MULTILINE | re.DOTA
 
 def numbers_in(result: Mapping[Any, Any], skip: frozenset[str] = frozenset()) -> dict[str, Any]:
     """Flattened with `/`. Text, lists and arrays are usual in a result, and raise no warning."""
-    found: dict[str, Any] = {}
-    _gather(result, "", skip, found, 0)
-    return found
+    flat = flatten({key: value for key, value in result.items() if key not in skip})
+    return {name: value for name, value in flat.items() if _is_number(value)}
 
 
-def _gather(
-    values: Mapping[Any, Any], prefix: str, skip: frozenset[str], found: dict[str, Any], depth: int
-) -> None:
-    for key, value in values.items():
-        if key in skip or (kind := type(value)) is str or value is None:
-            continue
-        if kind in READY or isinstance(value, numbers.Real):
-            found[f"{prefix}{key}"] = value
-        elif isinstance(value, Mapping):
-            if depth < limits.NESTING:
-                _gather(value, f"{prefix}{key}/", frozenset(), found, depth + 1)
-        elif all(length == 1 for length in getattr(value, "shape", [0])):
-            found[f"{prefix}{key}"] = value
+def _is_number(value: Any) -> bool:
+    if value is None or type(value) is str:
+        return False
+    if type(value) in READY or isinstance(value, numbers.Real):
+        return True
+    return all(length == 1 for length in getattr(value, "shape", [0]))
 
 
 def error_in(path: str | None) -> dict[str, str]:

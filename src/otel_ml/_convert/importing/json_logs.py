@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from otel_ml._convert.importing.points import Notes, ParsedFile, Unreadable
-from otel_ml._convert.importing.rows import Rows, flatten
+from otel_ml._convert.importing.rows import Rows
+from otel_ml._model.nesting import flatten
 
 _TRAINER_PARAMS = ("max_steps", "num_train_epochs", "train_batch_size")
 _BETWEEN = re.compile(r"[\s,]*")
@@ -73,7 +74,8 @@ class JsonReader:
             place = f"entry {number}" if many else where
             if isinstance(record, dict):
                 self.records += 1
-                self.rows.add(dict(flatten(record)), place, config=record.get("config"))
+                config = record.pop("config") if isinstance(record.get("config"), dict) else None
+                self.rows.add(flatten(record), place, config=config)
             else:
                 self._reading.notes.add("skipped JSON values that are not objects", place)
 

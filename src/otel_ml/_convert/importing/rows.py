@@ -4,10 +4,8 @@ import functools
 import math
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
 from typing import Any
 
-from otel_ml._base import limits
 from otel_ml._convert.importing import cells
 from otel_ml._convert.importing.points import ParsedFile, Points
 
@@ -57,15 +55,6 @@ def in_split(split: str, name: str) -> str:
         if is_apart or (_HELD_OUT.match(split) and _OWN_SPLIT.match(name))
         else f"{split}/{name}"
     )
-
-
-def flatten(record: Mapping[str, Any], prefix: str = "", depth: int = 0) -> Iterator[Any]:
-    """Names and values, with nested names joined by a slash."""
-    for key, value in record.items():
-        if not isinstance(value, dict) or depth >= limits.NESTING:
-            yield prefix + key, value
-        elif prefix or key != "config":
-            yield from flatten(value, f"{prefix}{key}/", depth + 1)
 
 
 class Rows:
