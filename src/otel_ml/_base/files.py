@@ -1,6 +1,7 @@
-"""Files that users ask for, written whole or not at all."""
+"""Files that are written whole or not at all."""
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,20 +9,55 @@ from typing import BinaryIO
 
 
 @contextlib.contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """An export that fails halfway leaves the earlier file as it was."""
+def atomic_write(
+    path: Path, *, durable: bool = False, draft: Path | None = None
+) -> Iterator[BinaryIO]:
+    """Write to a draft that replaces `path` when the block ends. The folder must exist.
+
+    If the block fails, the earlier file stays as it was. With `durable`, the new one survives a
+    power cut. A kill leaves the draft behind, so name it in `draft` if you need to find it again.
+    """
+    if draft is None:
+        draft = path.with_name(f".otel-ml-draft-{os.urandom(6).hex()}")
+    else:
+        draft.unlink(missing_ok=True)
+    try:
+        with draft.open("xb") as file:
+            yield file
+        if durable:
+            sync_to_disk(draft)
+        draft.replace(path)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
+    if durable:
+        sync_to_disk(path.parent)
+
+
+@contextlib.contextmanager
+def open_output(path: Path) -> Iterator[BinaryIO]:
+    """`atomic_write` for a path that a user gave: it makes folders, and keeps links and modes."""
     if path.exists() and not path.is_file():  # A pipe or a device must stay what it is.
         with path.open("wb") as file:
             yield file
         return
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".otel-ml-export-{os.urandom(6).hex()}")
+    with atomic_write(path) as file:
+        if path.exists():
+            os.chmod(file.name, path.stat().st_mode)
+        yield file
+
+
+def sync_to_disk(path: Path) -> None:
+    """Return once a file's content, or a folder's list of names, would survive a power cut."""
     try:
-        with partial.open("xb") as file:
-            if path.exists():
-                partial.chmod(path.stat().st_mode)
-            yield file
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        # Windows and some network file systems cannot sync a folder.
+        if not (path.is_dir() and error.errno in (errno.EINVAL, errno.ENOTSUP, errno.EACCES)):
+            raise

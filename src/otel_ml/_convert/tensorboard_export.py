@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from otel_ml._api.archive import Archive
-from otel_ml._base.files import atomic_write
+from otel_ml._base.files import open_output
 from otel_ml._base.health import log
 from otel_ml._convert import event_format
 from otel_ml._convert.event_format import Event, record
@@ -53,7 +53,7 @@ def export(archive: Archive, output: Path, experiment: str | None, trial: str | 
         second = max(second, int(times[0]) // 10**9)
         path = folder / f"events.out.tfevents.{second:010d}.otel-ml.{attempt or 0:06d}.0"
         settings = json.loads(params.get(who) or "{}")
-        with atomic_write(path) as file:
+        with open_output(path) as file:
             file.writelines(_records(rows, times, {} if rank else settings))
         written.setdefault(folder, []).append(path)
     for folder, paths in written.items():

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from otel_ml._base.files import atomic_write
 from otel_ml._read import arrow, series
 from otel_ml._read.arrow import Array, Columns
 from otel_ml._read.part import SCHEMAS, Numeric, OpenPart, Textual
@@ -118,9 +119,8 @@ class Cache:
     def save(self, state: dict[str, Any], parts: list[StoredPart]) -> None:
         names = [part.name for part in parts]
         with contextlib.suppress(OSError):
-            draft = self._folder / f"{os.urandom(8).hex()}.tmp"
-            draft.write_text(json.dumps({**state, "parts": names}))
-            draft.replace(self._manifest)
+            with atomic_write(self._manifest) as file:
+                file.write(json.dumps({**state, "parts": names}).encode())
             self._prune({*names, "manifest"})
 
     def discard(self) -> None:

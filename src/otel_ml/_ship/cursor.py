@@ -4,12 +4,12 @@ import contextlib
 import errno
 import hashlib
 import json
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from otel_ml._base.files import atomic_write
 from otel_ml._format.layout import CURSORS, SIGNALS, Signal
 
 if sys.platform != "win32":
@@ -44,10 +44,8 @@ class Cursor:
     def advance(self, signal: Signal, place: Place) -> None:
         self.places[signal] = place
         if self._remembers:
-            with contextlib.suppress(OSError):
-                draft = self._path.with_suffix(f".{os.getpid()}.tmp")
-                draft.write_text(json.dumps({"destination": self._destination, **self.places}))
-                draft.replace(self._path)
+            with contextlib.suppress(OSError), atomic_write(self._path) as file:
+                file.write(json.dumps({"destination": self._destination, **self.places}).encode())
 
     def erase(self) -> None:
         self.places = dict.fromkeys(SIGNALS, Place())

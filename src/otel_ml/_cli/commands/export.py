@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from otel_ml._base.errors import ConfigError, Error
-from otel_ml._base.files import atomic_write
+from otel_ml._base.files import open_output
 from otel_ml._cli import common, metric_names, render
 
 _TABLES = ("metrics", "curves", "summary", "samples", "spans", "events", "trials", "attempts")
@@ -78,7 +78,7 @@ def command(
     if output is None:
         WRITERS[file_format](data, sys.stdout.buffer)
         return
-    with _writing(output), atomic_write(output) as file:
+    with _writing(output), open_output(output) as file:
         WRITERS[file_format](data, file)
     print(f"Wrote {render.count(data.num_rows, 'row')} to {render.safe(output)}", file=sys.stderr)
 

@@ -13,7 +13,7 @@ import typer
 
 from otel_ml._base import extras
 from otel_ml._base.errors import ArchiveError, ConfigError, Error
-from otel_ml._base.files import atomic_write
+from otel_ml._base.files import open_output
 from otel_ml._cli import common, metric_names, render
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ def _export(reader: PageReader, experiment: str | None, path: Path) -> None:
     names = names if experiment is None else [experiment]
     data = export.report(reader, names).encode()
     try:
-        with atomic_write(path) as file:
+        with open_output(path) as file:
             file.write(data)
     except OSError as error:
         raise Error(f"Cannot write {path}: {error.strerror}.") from None
