@@ -8,8 +8,9 @@ import threading
 import pytest
 
 import otel_ml
-from otel_ml._checkpoints import s3
-from otel_ml._checkpoints.folder import FolderStorage
+from otel_ml._checkpoints import storage
+from otel_ml._storage import s3
+from otel_ml._storage.folder import FolderStorage
 from support import wait_for
 from support.checkpoints import restored, save, start
 
@@ -161,7 +162,7 @@ def test_the_parts_of_a_failed_upload_are_cleared_after_the_next_commit(bucket, 
 
 
 def test_a_long_outage_fails_the_commit_and_the_restore(bucket, aws, monkeypatch):
-    monkeypatch.setattr(s3, "PATIENCE_S", 0)
+    monkeypatch.setattr(storage, "PATIENCE_S", 0)
     aws.off()
     with start(bucket.uri) as ctx:
         with pytest.raises(otel_ml.CheckpointError, match="Cannot restore"):

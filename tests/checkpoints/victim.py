@@ -13,7 +13,8 @@ import sys
 import traceback
 
 import otel_ml
-from otel_ml._checkpoints import manager, s3
+from otel_ml._checkpoints import manager
+from otel_ml._storage import s3
 
 OPERATIONS = {"open", "os.link", "os.listdir", "os.mkdir", "os.remove", "os.rename", "os.rmdir"}
 # The innermost of these functions on the stack says what the kill interrupted.
@@ -73,7 +74,7 @@ def live(seed, moment):
 
 
 if __name__ == "__main__":
-    manager._open(sys.argv[1])
+    manager.open_storage(sys.argv[1])
     assert otel_ml.init
     for line in sys.stdin:
         if not os.fork():

@@ -15,9 +15,8 @@ from otel_ml._base import limits
 from otel_ml._base.errors import CheckpointError, ConfigError
 from otel_ml._base.health import log
 from otel_ml._base.timing import QUIET_WAIT_S
-from otel_ml._checkpoints.folder import FolderStorage
 from otel_ml._checkpoints.staging import Saved, sweep
-from otel_ml._checkpoints.storage import Storage
+from otel_ml._checkpoints.storage import open_storage, prepare_storage
 from otel_ml._checkpoints.store import Checkpoint, Checkpoints
 from otel_ml._checkpoints.trial import TrialCheckpoints
 from otel_ml._checkpoints.trial_store import TrialStore
@@ -51,7 +50,7 @@ class CheckpointManager:
         self._store = store if isinstance(store, Checkpoints) else Checkpoints(store)
         self._writer, self._since_ns = writer, time.time_ns()
         self._begin(os.fspath(self._store.uri))
-        self._storage.check()
+        prepare_storage(self._storage)
         key = hashlib.sha256(os.fsencode(self._storage.uri)).hexdigest()[:8]
         self._home = writer.directory.absolute() / LOCAL_FOLDER / key
         # Started now, because a checkpoint saved by an exit handler could not start it.
@@ -96,7 +95,7 @@ class CheckpointManager:
                 saved.seal()
             except OSError as error:
                 raise trial.failure(saved, step, error) from None
-            attributes.update(bytes=saved.size, path=trial.shelf.address())
+            attributes.update(bytes=saved.size, path=trial.stored.address())
             commit = _Commit(trial, saved, step, scores, awaited=wait)
             self._submit(commit)
             if commit.awaited:
@@ -130,7 +129,7 @@ class CheckpointManager:
 
     def _begin(self, uri: str) -> None:
         """Make all that a forked child cannot share with its parent. It gets no thread."""
-        self._storage = _open(uri)
+        self._storage = open_storage(uri)
         self._pid, self._in_background = os.getpid(), False
         self._lock = threading.RLock()  # A signal handler may save while its thread holds this.
         self._commits: list[_Commit] = []  # Unfinished, or failed and not yet raised.
@@ -138,7 +137,7 @@ class CheckpointManager:
 
     def _trial(self, run: ActiveRun) -> TrialCheckpoints:
         if os.getpid() != self._pid:
-            self._begin(self._storage.uri)
+            self._begin(self._storage.address)
         if run.facts.get("unnamed"):
             self._say_once(
                 f"This trial was given no name, so a restart may not find its checkpoints. Name it "
@@ -148,8 +147,8 @@ class CheckpointManager:
             return known
         experiment = layout.folder("experiment", self._writer.origin.experiment)
         folder = f"{experiment}/{layout.folder('trial', run.subject.trial)}"
-        shelf, home = TrialStore(self._storage, folder), self._home / folder
-        trial = TrialCheckpoints(run, self._store, shelf, home)
+        stored, home = TrialStore(self._storage, folder), self._home / folder
+        trial = TrialCheckpoints(run, self._store, stored, home)
         return self._trials.setdefault(run.subject.run, trial)
 
     def _restore(self, run: ActiveRun, *, best: bool) -> Checkpoint | None:
@@ -237,18 +236,10 @@ class CheckpointManager:
         self._writer.health.announce()  # With telemetry disabled there is no recorder to do it.
 
     def _on_record(self, record: Record) -> None:
-        # The keeper's own thread would be silent during a stuck upload, when the age matters most.
+        # The commit thread would be silent during a stuck upload, when the age matters most.
         beat = isinstance(record, Event) and record.name == TRIAL_HEARTBEAT
         if beat and record.subject and (trial := self._trials.get(record.subject.run)):
             trial.sample_age()
-
-
-def _open(uri: str) -> Storage:
-    if uri.startswith("s3://"):
-        from otel_ml._checkpoints.s3 import S3Storage
-
-        return S3Storage(uri)
-    return FolderStorage(uri)
 
 
 def _check_step(step: object) -> int:

@@ -11,8 +11,8 @@ from typing import Literal
 from otel_ml._base.errors import ConfigError
 from otel_ml._base.health import log
 from otel_ml._base.secrets import scrub
+from otel_ml._storage import address
 
-_S3 = re.compile(r"s3://[\w.-]+(/.*)?")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # As in val_loss, valLoss and CTCLoss.
 _BEST_WHEN_LOW = frozenset({"loss", "error", "err", "perplexity", "ppl", "mse", "mae", "wer"})
 
@@ -34,16 +34,16 @@ class Checkpoints:
         uri = os.fspath(self.uri) if isinstance(self.uri, os.PathLike) else self.uri
         if not isinstance(uri, str) or not uri.strip() or "\0" in uri:
             raise ConfigError(f"Checkpoints go to a folder or s3://bucket/prefix, not {uri!r:.60}.")
+        if address.is_s3(uri):
+            try:
+                address.parse_s3(uri)
+            except ConfigError as error:
+                raise ConfigError(f"Cannot keep checkpoints in {scrub(uri)!r}. {error}") from None
         # Path("s3://bucket") has lost a slash, and would name a folder called "s3:".
-        if re.match(r"\s*\w{2,}:/", uri) and not _S3.fullmatch(uri):
+        elif re.match(r"\s*\w{2,}:/", uri):
             raise ConfigError(
                 f"Cannot keep checkpoints in {scrub(uri)!r}. Give a folder, or s3://bucket/prefix "
                 "as text."
-            )
-        if _S3.fullmatch(uri) and ("?" in uri or "#" in uri):
-            raise ConfigError(
-                "An s3:// address for checkpoints cannot have ? or #. Give s3://bucket/prefix "
-                "alone, and set AWS_PROFILE or AWS_REGION in the environment."
             )
         whole = isinstance(self.keep, numbers.Integral) and not isinstance(self.keep, bool)
         if self.keep is not None and not (whole and self.keep >= 1):

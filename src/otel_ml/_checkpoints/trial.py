@@ -25,8 +25,8 @@ AGE = "otel_ml.checkpoint.age"
 class TrialCheckpoints:
     """`home` is the trial's folder on the local disk. Everything here blocks."""
 
-    def __init__(self, run: ActiveRun, store: Checkpoints, shelf: TrialStore, home: Path) -> None:
-        self.run, self.shelf, self.home = run, shelf, home
+    def __init__(self, run: ActiveRun, store: Checkpoints, stored: TrialStore, home: Path) -> None:
+        self.run, self.stored, self.home = run, stored, home
         self._store = store
         self._committed_ns: int | None = None
 
@@ -34,8 +34,8 @@ class TrialCheckpoints:
         """Raises CheckpointError, and then leaves the saved files on the local disk."""
         try:
             with self.span("commit", step=step, bytes=saved.size) as attributes:
-                manifest = self.shelf.commit(saved, step, metrics)
-                attributes["path"] = self.shelf.address(manifest.id)
+                manifest = self.stored.commit(saved, step, metrics)
+                attributes["path"] = self.stored.address(manifest.id)
         except Exception as error:
             raise self.failure(saved, step, error) from error
         self._announce(CHECKPOINT_COMMITTED, manifest)
@@ -49,21 +49,21 @@ class TrialCheckpoints:
             except (OSError, CheckpointError) as error:
                 health.fail(
                     "checkpoint clean-up",
-                    f"Cannot clean up {self.shelf.address()}: {_phrase(error)}. The new checkpoint "
-                    "is safe, and clean-up runs again after the next.",
+                    f"Cannot clean up {self.stored.address()}: {_phrase(error)}. The new "
+                    "checkpoint is safe, and clean-up runs again after the next.",
                 )
 
     def failure(self, saved: Saved, step: int, cause: Exception) -> CheckpointError:
         kept = saved.set_aside(step)
         return CheckpointError(
-            f"The checkpoint of step {step} was not committed to {self.shelf.address()}: "
+            f"The checkpoint of step {step} was not committed to {self.stored.address()}: "
             f"{_phrase(cause)}." + (f" Its files are in {kept}." if kept else "")
         )
 
     def restore(self, *, best: bool) -> Checkpoint | None:
         """Raises CheckpointError if the store fails: None would start the training again."""
         try:
-            ids = self.shelf.committed()
+            ids = self.stored.committed()
             staging.trim_cache(self.home, ids)
             manifests = self._readable(ids)
             for manifest in retention.ranked(list(manifests), self._store) if best else manifests:
@@ -71,7 +71,7 @@ class TrialCheckpoints:
                     return self._fetch(manifest, best=best)
         except OSError as error:
             raise CheckpointError(
-                f"Cannot restore from {self.shelf.address()}: {_phrase(error)}."
+                f"Cannot restore from {self.stored.address()}: {_phrase(error)}."
             ) from error
         return None
 
@@ -96,7 +96,7 @@ class TrialCheckpoints:
 
     def _fetch(self, manifest: Manifest, *, best: bool) -> Checkpoint:
         with self.span("restore", **self._describe(manifest)):
-            path = self.shelf.restore(manifest, staging.cache(self.home, manifest.id))
+            path = self.stored.restore(manifest, staging.cache(self.home, manifest.id))
         if not best:
             self._committed_ns = manifest.time_ns
             self.sample_age()
@@ -106,33 +106,33 @@ class TrialCheckpoints:
 
     def _clean_up(self, newest: Manifest) -> None:
         if self._store.keep:
-            ids = self.shelf.committed()
+            ids = self.stored.committed()
             manifests = list(self._readable(ids))
-            for manifest in retention.surplus(manifests, self._store, self.shelf.damaged):
+            for manifest in retention.surplus(manifests, self._store, self.stored.damaged):
                 if manifest.id != newest.id:
                     with self.span("delete", **self._describe(manifest)):
-                        self.shelf.delete(manifest)
+                        self.stored.delete(manifest)
                     self._announce(CHECKPOINT_DELETED, manifest)
                     ids.remove(manifest.id)
             staging.trim_cache(self.home, ids)
-        self.shelf.clear_abandoned(newest)
+        self.stored.clear_abandoned(newest)
 
     def _readable(self, ids: list[str]) -> Iterator[Manifest]:
         for id in ids:
             with self._passing_over(id):
-                yield self.shelf.manifest(id)
+                yield self.stored.manifest(id)
 
     @contextlib.contextmanager
     def _passing_over(self, id: str) -> Iterator[None]:
         try:
             yield
         except Damaged as damage:
-            self.shelf.damaged.add(id)
-            message = f"Passed over the damaged checkpoint {self.shelf.address(id)}: {damage}."
+            self.stored.damaged.add(id)
+            message = f"Passed over the damaged checkpoint {self.stored.address(id)}: {damage}."
             self.run.writer.health.fail(f"checkpoint:{id}", message)
 
     def _describe(self, manifest: Manifest) -> dict[str, Any]:
-        path = self.shelf.address(manifest.id)
+        path = self.stored.address(manifest.id)
         return {"step": manifest.step, "bytes": manifest.size, "path": path}
 
     def _announce(self, name: str, manifest: Manifest) -> None:

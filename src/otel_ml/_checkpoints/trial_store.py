@@ -16,9 +16,10 @@ import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from otel_ml._checkpoints.manifest import Damaged, File, Manifest, decode
+from otel_ml._checkpoints.manifest import MAX_BYTES, Damaged, File, Manifest, decode
+from otel_ml._checkpoints.restore import restore_files
 from otel_ml._checkpoints.staging import Saved
-from otel_ml._checkpoints.storage import UNFINISHED, Storage
+from otel_ml._storage.interface import UNFINISHED, FileTooLarge, Storage
 
 _ENTRY = re.compile(
     rf"([0-9]{{6,18}}-step-?[0-9]+-[0-9a-f]{{8}})((?:\.json|\.pending)(?:{UNFINISHED})?)"
@@ -30,11 +31,11 @@ class TrialStore:
 
     def __init__(self, storage: Storage, folder: str) -> None:
         self.damaged: set[str] = set()
-        self._storage, self._folder = storage, folder
+        self._storage, self._folder = storage, f"{folder}/"
         self._manifests: dict[str, Manifest] = {}
 
     def address(self, id: str = "") -> str:
-        return f"{self._storage.uri}/{self._folder}/{id}".rstrip("/")
+        return f"{self._storage.uri}/{self._folder}{id}".rstrip("/")
 
     def committed(self) -> list[str]:
         """Newest first."""
@@ -49,12 +50,13 @@ class TrialStore:
     def commit(self, saved: Saved, step: int, metrics: Mapping[str, float]) -> Manifest:
         number = max(map(_number, self._entries()), default=0) + 1
         id = f"{number:06d}-step{step}-{os.urandom(4).hex()}"
-        storage, key = self._storage, f"{self._folder}/{id}"
+        storage, key = self._storage, f"{self._folder}{id}"
         plan = Manifest(id, step, metrics, time.time_ns(), saved.files, saved.empty_folders)
         storage.write(f"{key}.pending", plan.encode())
         files = []
-        for path, _, _ in saved.files:
-            files.append(File(path, *storage.upload(saved.folder / path, f"{key}/{path}")))
+        for file in saved.files:
+            stored = storage.upload(saved.folder / file.path, f"{key}/{file.path}")
+            files.append(File(file.path, stored.size, stored.sha256))
         saved.check_unchanged()
         if ".pending" not in self._entries().get(id, ()):
             raise OSError("another process of this trial cleared the upload away")
@@ -65,17 +67,10 @@ class TrialStore:
 
     def restore(self, manifest: Manifest, cache: Path) -> Path:
         """Raises Damaged."""
-        key = f"{self._folder}/{manifest.id}"
-        for file in manifest.files:
-            self._storage.fetch(key, file, cache)
-        local = self._storage.local(key, cache)
-        for folder in manifest.empty_folders:
-            with contextlib.suppress(OSError):  # The store may be read-only.
-                (local / folder).mkdir(parents=True, exist_ok=True)
-        return local
+        return restore_files(self._storage, self._folder, manifest, cache)
 
     def delete(self, manifest: Manifest) -> None:
-        self._storage.write(f"{self._folder}/{manifest.id}.pending", manifest.encode())
+        self._storage.write(f"{self._folder}{manifest.id}.pending", manifest.encode())
         self._remove(manifest.id, [".json"])
         self._manifests.pop(manifest.id, None)
         self._remove_files(manifest)
@@ -91,7 +86,7 @@ class TrialStore:
                     plan = self._read(id, ".pending")
                     paths = [file.path for file in plan.files]
                     self._remove_files(plan)
-                    self._storage.abort_uploads(f"{self._folder}/{id}", paths)
+                    self._storage.abort_uploads(f"{self._folder}{id}/", paths)
             self._remove(id, sorted(kinds - {".json"}))
 
     def _entries(self) -> dict[str, set[str]]:
@@ -103,9 +98,12 @@ class TrialStore:
 
     def _read(self, id: str, kind: str) -> Manifest:
         try:
-            return decode(id, self._storage.read(f"{self._folder}/{id}{kind}"))
+            data = self._storage.read(f"{self._folder}{id}{kind}", max_bytes=MAX_BYTES)
         except FileNotFoundError:
             raise Damaged("its manifest has gone") from None
+        except FileTooLarge as error:
+            raise Damaged(f"its manifest cannot be used ({error})") from None
+        return decode(id, data)
 
     def _remove(self, id: str, kinds: Iterable[str]) -> None:
         if names := [id + kind for kind in kinds]:
@@ -113,7 +111,7 @@ class TrialStore:
 
     def _remove_files(self, manifest: Manifest) -> None:
         paths = [*(file.path for file in manifest.files), *manifest.empty_folders]
-        self._storage.delete(f"{self._folder}/{manifest.id}", paths)
+        self._storage.delete(self._folder, [f"{manifest.id}/{path}" for path in paths])
 
 
 def _number(id: str) -> int:

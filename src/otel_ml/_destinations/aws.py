@@ -8,6 +8,10 @@ from typing import Any
 from otel_ml._base.timing import yield_gil
 from otel_ml._ship.destination import Blocked, Retry
 from otel_ml._storage import aws
+from otel_ml._storage.address import S3Address
+from otel_ml._storage.s3 import S3Storage
+
+TIMEOUT_S = 10.0
 
 # The stages of a botocore call. Together they are milliseconds of pure Python.
 _STAGES = (
@@ -18,20 +22,34 @@ _STAGES = (
 _SIGNS_OF_AWS = ("x-amz", "x-goog-", "etag")
 
 
-def client(service: str, name: str, options: Mapping[str, str], timeout_s: float = 10.0) -> Any:
+def client(
+    service: str, name: str, options: Mapping[str, str], timeout_s: float = TIMEOUT_S
+) -> Any:
     """Raises ConfigError. It makes one attempt at each request: the shipper does the repeating."""
     made = aws.client(
         service,
         f"Sending to {name}",
-        region=options.get("region"),
-        profile=options.get("profile"),
         timeout_s=timeout_s,
         parameter_validation=False,
+        **aws.account(options),
     )
-    for stage in _STAGES:
-        made.meta.events.register(stage, lambda **_: yield_gil())
-    made.meta.events.register("before-parse", _insist_on_aws)
+    _add_hooks(made)
     return made
+
+
+def s3_storage(location: S3Address, name: str, timeout_s: float = TIMEOUT_S) -> S3Storage:
+    """Storage whose client is like those of `client`. Raises ConfigError."""
+    storage = S3Storage(
+        location, f"Sending to {name}", timeout_s=timeout_s, parameter_validation=False
+    )
+    _add_hooks(storage.client)
+    return storage
+
+
+def _add_hooks(client: Any) -> None:
+    for stage in _STAGES:
+        client.meta.events.register(stage, lambda **_: yield_gil())
+    client.meta.events.register("before-parse", _insist_on_aws)
 
 
 def rehearse(client: Any, call: Callable[[], object]) -> None:
@@ -55,15 +73,15 @@ def _insist_on_aws(response_dict: dict[str, Any], **_: Any) -> None:
     """botocore takes any web server's 200 for success, after which the cursor would move on."""
     if not any(name.lower().startswith(_SIGNS_OF_AWS) for name in response_dict["headers"]):
         status = response_dict["status_code"]
-        # A proxy's own complaints may pass.
-        obstacle = Retry if status >= 500 or status in (408, 429) else Blocked
-        raise obstacle(f"HTTP {status}. {aws.NOT_AWS}")
+        # A proxy's own errors may be temporary.
+        failure = Retry if aws.is_transient_status(status) else Blocked
+        raise failure(f"HTTP {status}. {aws.NOT_AWS}")
 
 
 @contextlib.contextmanager
-def obstacles() -> Iterator[None]:
+def retry_or_block() -> Iterator[None]:
     """Turn a failed call into Retry, or into Blocked if someone has to act."""
     try:
         yield
-    except aws.errors() as error:
-        raise (Retry if aws.is_transient(error) else Blocked)(aws.explain(error)) from None
+    except aws.AwsError as error:
+        raise (Retry if error.is_transient else Blocked)(str(error)) from None

@@ -15,16 +15,14 @@ from otel_ml._format.layout import Signal
 from otel_ml._model.records import HEALTH
 from otel_ml._ship.destination import Batch, Blocked, Destination
 from otel_ml._storage import address
-from otel_ml._storage import aws as _aws
 
 INTERVAL_S = 30.0
 
 _HEALTH_SAMPLES = ("otel_ml.dropped", "otel_ml.errors")
-_WRONG_MD5 = "AAAAAAAAAAAAAAAAAAAAAA=="
 
 
 def connect(url: SplitResult, latest: LatestValues) -> Destination:
-    return S3(address.bucket(url))
+    return S3(address.parse_s3_archive(url))
 
 
 class S3(Destination):
@@ -32,51 +30,36 @@ class S3(Destination):
 
     keeps_history = is_bulky = True
 
-    def __init__(self, bucket: address.S3Address) -> None:
-        self.name = address.with_options(bucket.uri, bucket.options)
-        self.interval_s = address.number(bucket.options, "interval_s", INTERVAL_S, 0.1)
-        self._bucket = bucket
-        self._client = aws.client("s3", self.name, bucket.options)
+    def __init__(self, location: address.S3Address) -> None:
+        self.name = address.with_options(location.uri, location.options)
+        self.interval_s = address.number(location.options, "interval_s", INTERVAL_S, 0.1)
+        self._location = location
+        self._storage = aws.s3_storage(location, self.name)
         # Of a batch that failed part-way. Without it, one with many trials might never finish.
         self._uploaded: set[str] = set()
         self._sole_trials: dict[str, str | None] = {}  # None for a writer that has several.
 
     def warm_up(self) -> None:
-        aws.rehearse(self._client, lambda: self._put("rehearsal", b""))
+        aws.rehearse(self._storage.client, lambda: self._put("rehearsal", b""))
 
     def send(self, batch: Batch, timeout_s: float) -> None:
         for name, data in _objects(batch, self._sole_trials):
             if name not in self._uploaded:
-                with aws.obstacles():
+                with aws.retry_or_block():
                     self._put(name, segment.gzipped(data, to_keep=True))
                 self._uploaded.add(name)
         self._uploaded.clear()
 
     def check(self, timeout_s: float) -> None:
-        """Offer an object with a wrong checksum: S3 checks the permission, and stores nothing."""
-        client = aws.client("s3", self.name, self._bucket.options, timeout_s=timeout_s)
-        where = {"Bucket": self._bucket.name, "Key": f"{self._bucket.prefix}otel-ml-check"}
-        with aws.obstacles(), contextlib.closing(client):
-            try:
-                client.put_object(**where, Body=b"check", ContentMD5=_WRONG_MD5)
-            except _aws.errors() as error:
-                if _aws.code(error) not in ("BadDigest", "InvalidDigest"):
-                    raise
-            else:
-                # Not every store that speaks S3 looks at the checksum.
-                with contextlib.suppress(*_aws.errors()):
-                    client.delete_object(**where)
+        storage = aws.s3_storage(self._location, self.name, timeout_s)
+        with aws.retry_or_block(), contextlib.closing(storage):
+            storage.check_writable()
 
     def close(self) -> None:
-        self._client.close()
+        self._storage.close()
 
-    def _put(self, name: str, body: bytes) -> None:
-        self._client.put_object(
-            Bucket=self._bucket.name,
-            Key=self._bucket.prefix + name,
-            Body=body,
-            ContentType="application/gzip",
-        )
+    def _put(self, key: str, data: bytes) -> None:
+        self._storage.write(key, data, content_type="application/gzip")
 
 
 @dataclass

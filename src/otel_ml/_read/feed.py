@@ -11,7 +11,8 @@ from otel_ml._format.layout import Selection
 from otel_ml._format.segment import Position
 from otel_ml._model.records import Record
 from otel_ml._read.files import FileReader, can_grow
-from otel_ml._read.source import Entry, Source
+from otel_ml._read.source import Source
+from otel_ml._storage.interface import Entry
 
 Progress = Callable[[int, int], None]
 

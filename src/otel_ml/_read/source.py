@@ -1,20 +1,17 @@
-"""Where an archive's files are."""
+"""Which files of a folder or an S3 prefix make up an archive."""
 
-import importlib
 import os
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from otel_ml._base.errors import ArchiveError
 from otel_ml._base.health import log
 from otel_ml._base.secrets import scrub
 from otel_ml._format import layout
-
-
-class Entry(NamedTuple):
-    key: str  # Relative, with forward slashes.
-    size: int
-    version: str  # Changes whenever the content does.
+from otel_ml._read.s3 import S3Source
+from otel_ml._storage import address
+from otel_ml._storage.folder import FolderStorage
+from otel_ml._storage.interface import Entry, FolderListing
 
 
 class Source(Protocol):
@@ -31,9 +28,8 @@ class Source(Protocol):
 
 def open_source(uri: str | os.PathLike[str]) -> Source:
     text = os.fspath(uri)
-    if text.startswith("s3://"):
-        source: Source = importlib.import_module("otel_ml._read.s3").S3Source(text)
-        return source
+    if address.is_s3(text):
+        return S3Source(text)
     if "://" in text:
         raise ArchiveError(f"Cannot read {scrub(text)}. Give a folder or s3://bucket/prefix.")
     return Folder(Path(text).expanduser())
@@ -55,54 +51,48 @@ class Folder:
             )
         path = path.resolve()
         self.uri = self.identity = str(path)
-        self._closed: set[str] = set()
-        self._only = path.name if path.is_file() else None
-        self._root = path.parent if self._only else path
+        self._only_file = path.name if path.is_file() else None
+        self._storage = FolderStorage(path.parent if self._only_file else path)
+        self._forbidden: set[str] = set()
 
     def list(self, selection: layout.Selection) -> list[Entry]:
-        entries, prefixes, links = [], [""], {self.uri}
-        while prefixes:
-            prefix = prefixes.pop()
-            for item in self._scan(prefix):
-                if self._only not in (None, item.name):
+        entries, to_list, link_targets = [], [""], {self.uri}
+        while to_list:
+            files, folders = self._list(to_list.pop())
+            entries += files
+            if self._only_file:
+                break
+            for folder in folders:
+                name = folder.split("/")[-2]
+                if not (layout.may_hold_records(name) and selection.admits(name)):
                     continue
-                try:
-                    if layout.OTLP_FILE.search(item.name) and item.is_file():
-                        stat = item.stat()
-                        entries.append(
-                            Entry(prefix + item.name, stat.st_size, str(stat.st_mtime_ns))
-                        )
-                    elif (
-                        item.is_dir()
-                        and layout.may_hold_records(item.name)
-                        and selection.admits(item.name)
-                    ):
-                        if item.is_symlink():
-                            if (target := os.path.realpath(item.path)) in links:
-                                continue
-                            links.add(target)
-                        prefixes.append(f"{prefix}{item.name}/")
-                except FileNotFoundError:
-                    continue
-        # `._logs_...` is what macOS leaves beside a file on other file systems.
-        return [entry for entry in entries if "/._" not in f"/{entry.key}"]
+                # Links can form a loop, so each target is entered once.
+                if os.path.islink(path := self._storage.local_path(folder)):
+                    if (target := os.path.realpath(path)) in link_targets:
+                        continue
+                    link_targets.add(target)
+                to_list.append(folder)
+        return entries
 
     def read(self, key: str, offset: int) -> bytes:
-        with open(self._root / key, "rb") as file:
-            file.seek(offset)
-            return file.read()
+        return self._storage.read(key, offset)
 
-    def _scan(self, prefix: str) -> "tuple[os.DirEntry[str], ...]":
+    def _is_wanted(self, key: str) -> bool:
+        name = key.rpartition("/")[2]
+        # `._logs_...` is what macOS leaves beside a file on other file systems.
+        is_otlp = bool(layout.OTLP_FILE.search(name)) and not name.startswith("._")
+        return is_otlp and self._only_file in (None, name)
+
+    def _list(self, folder: str) -> FolderListing:
         try:
-            with os.scandir(f"{self._root}/{prefix}") as listing:
-                return tuple(listing)
+            return self._storage.listing(folder, self._is_wanted)
         except FileNotFoundError:
-            return ()
+            pass
         except OSError as error:
-            if prefix and isinstance(error, PermissionError):
-                # Somebody else's folder must not close the whole archive.
-                if prefix not in self._closed and not prefix.endswith("lost+found/"):
-                    log.warning("otel_ml: %s is left out: %s.", error.filename, error.strerror)
-                self._closed.add(prefix)
-                return ()
-            raise ArchiveError(f"Cannot list {error.filename}: {error.strerror}.") from None
+            # Somebody else's folder must not close the whole archive.
+            if not (folder and isinstance(error, PermissionError)):
+                raise ArchiveError(f"Cannot list {error.filename}: {error.strerror}.") from None
+            if folder not in self._forbidden and not folder.endswith("lost+found/"):
+                log.warning("otel_ml: %s is left out: %s.", error.filename, error.strerror)
+            self._forbidden.add(folder)
+        return FolderListing(files=[], folders=[])

@@ -1,15 +1,17 @@
 """AWS clients that are quick to make and to fail, and their errors in words that name the fix."""
 
+import contextlib
 import os
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
-from otel_ml._base.errors import ConfigError
+from otel_ml._base.errors import ConfigError, Error
 from otel_ml._base.extras import require
 from otel_ml._base.secrets import scrub
+from otel_ml._storage.address import ACCOUNT_OPTIONS
 
 CONNECT_TIMEOUT_S = 3.0
 NOT_AWS = "The reply is not from an AWS service. Check AWS_ENDPOINT_URL."
@@ -26,7 +28,7 @@ _WRONG_REGION = {
 }
 _SKEW = {"RequestTimeTooSkewed", "RequestExpired"}
 _THROTTLED = {"Throttling", "ThrottlingException", "Throttled", "SlowDown", "RequestLimitExceeded"}
-_PASSING = {"RequestTimeout", "ConditionalRequestConflict", "OperationAborted"}
+_TRANSIENT = {"RequestTimeout", "ConditionalRequestConflict", "OperationAborted"}
 # The IAM action is the operation's name, apart from these.
 _ACTIONS = {
     "ListObjectsV2": "s3:ListBucket",
@@ -34,11 +36,23 @@ _ACTIONS = {
     "HeadObject": "s3:GetObject",
     "Publish": "sns:Publish",
 }
-_NO_REGION = "No AWS region is set. Set AWS_DEFAULT_REGION, as in AWS_DEFAULT_REGION=us-east-1."
+NO_REGION = "No AWS region is set. Set AWS_DEFAULT_REGION, as in AWS_DEFAULT_REGION=us-east-1."
 
 
 class NoRegion(ConfigError):
     """The service needs a region, and none is set."""
+
+
+class AwsError(Error, OSError):
+    """A request failed. The message says what is wrong, and what to change."""
+
+    code = ""  # From AWS's reply, if there was one.
+    is_transient = False  # Whether the same request may succeed later with nobody's help.
+
+
+def account(options: Mapping[str, str]) -> dict[str, Any]:
+    """Those of an address's options that are arguments of `client`."""
+    return {name: options.get(name) for name in ACCOUNT_OPTIONS}
 
 
 def client(
@@ -75,9 +89,9 @@ def client(
         core.register_component("credential_provider", credentials)
         made = boto3.Session(botocore_session=core).client(service, region, config=settings)
     except botocore.exceptions.NoRegionError:
-        raise NoRegion(f"{purpose}: {_NO_REGION}") from None
+        raise NoRegion(f"{purpose}: {NO_REGION}") from None
     except botocore.exceptions.BotoCoreError as error:
-        raise ConfigError(f"{purpose}: {explain(error)}") from None
+        raise ConfigError(f"{purpose}: {_explain(error)}") from None
     except ValueError as error:
         raise ConfigError(
             f"{purpose}: {scrub(str(error))}. Give AWS_ENDPOINT_URL as http(s)://host:port."
@@ -86,44 +100,58 @@ def client(
     return made
 
 
-def errors() -> tuple[type[Exception], ...]:
-    """What a client's calls raise, for an `except` clause."""
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """Turn whatever a client's calls raise into AwsError."""
     from botocore.exceptions import BotoCoreError, ClientError
+    from botocore.parsers import ResponseParserError
     from urllib3.exceptions import HTTPError
 
-    return BotoCoreError, ClientError, HTTPError, _parser_error()
+    try:
+        yield
+    except (BotoCoreError, ClientError, HTTPError, ResponseParserError) as error:
+        failure = AwsError(_explain(error))
+        failure.code, failure.is_transient = _code(error), _is_transient(error)
+        raise failure from None
 
 
-def code(error: BaseException) -> str:
-    """The error code in AWS's reply, or an empty string if there was no reply."""
+def _code(error: BaseException) -> str:
     return str(_reply(error).get("Error", {}).get("Code") or "")
 
 
-def is_transient(error: BaseException) -> bool:
-    """Whether the same request may succeed later without anyone's doing."""
+def _is_transient(error: BaseException) -> bool:
     from botocore import exceptions
+    from botocore.parsers import ResponseParserError
     from urllib3.exceptions import HTTPError
 
     if isinstance(error, exceptions.ClientError):
-        return code(error) in _EXPIRED | _THROTTLED | _PASSING or _status(error) in (
-            *(408, 429),
-            *range(500, 600),
-        )
-    passing = (exceptions.ConnectionError, exceptions.HTTPClientError, HTTPError, _parser_error())
-    return isinstance(
-        error, (*passing, exceptions.CredentialRetrievalError, exceptions.IncompleteReadError)
+        has_transient_code = _code(error) in _EXPIRED | _THROTTLED | _TRANSIENT
+        return has_transient_code or is_transient_status(_status(error))
+    transient = (
+        exceptions.ConnectionError,
+        exceptions.CredentialRetrievalError,
+        exceptions.HTTPClientError,
+        exceptions.IncompleteReadError,
+        HTTPError,
+        ResponseParserError,
     )
+    return isinstance(error, transient)
 
 
-def explain(error: BaseException) -> str:
+def is_transient_status(http_status: int) -> bool:
+    return http_status >= 500 or http_status in (408, 429)
+
+
+def _explain(error: BaseException) -> str:
     """One or two sentences: what is wrong, and what to change."""
     from botocore import exceptions
+    from botocore.parsers import ResponseParserError
 
     said = scrub(" ".join(str(error).split()))[:400].rstrip(".")
     if isinstance(error, exceptions.ClientError):
         return _explain_reply(error)
-    if isinstance(error, exceptions.NoRegionError | NoRegion):
-        return _NO_REGION
+    if isinstance(error, exceptions.NoRegionError):
+        return NO_REGION
     if isinstance(error, exceptions.NoCredentialsError):
         return (
             "No AWS credentials were found. Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and "
@@ -141,13 +169,13 @@ def explain(error: BaseException) -> str:
         url = urlsplit(str(getattr(error, "kwargs", {}).get("endpoint_url") or ""))
         where = f"{url.scheme}://{url.netloc.rpartition('@')[2]}" if url.netloc else "AWS"
         return f"{where} does not answer. Check the network, the region and AWS_ENDPOINT_URL."
-    if isinstance(error, _parser_error()):
+    if isinstance(error, ResponseParserError):
         return NOT_AWS
     return f"{said}."
 
 
 def _explain_reply(error: Any) -> str:
-    details, name, operation = _reply(error).get("Error", {}), code(error), error.operation_name
+    details, name, operation = _reply(error).get("Error", {}), _code(error), error.operation_name
     message = scrub(" ".join(str(details.get("Message") or "").split()))[:400].rstrip(".")
     if name == "NoSuchBucket":
         bucket = details.get("BucketName") or "NAME"
@@ -183,13 +211,6 @@ def _reply(error: BaseException) -> dict[str, Any]:
 
 def _status(error: BaseException) -> int:
     return int(_reply(error).get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
-
-
-def _parser_error() -> type[Exception]:
-    from botocore.parsers import ResponseParserError
-
-    kind: type[Exception] = ResponseParserError
-    return kind
 
 
 class _LateCredentials:

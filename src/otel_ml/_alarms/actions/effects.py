@@ -93,10 +93,8 @@ def _publisher(topic: str) -> Effect:
         }
         if topic.endswith(".fifo"):
             message.update(MessageGroupId="otel_ml", MessageDeduplicationId=os.urandom(16).hex())
-        try:
+        with aws.explained():
             return f"message {client.publish(**message)['MessageId']}"
-        except aws.errors() as error:
-            raise Error(aws.explain(error)) from None
 
     return publish
 

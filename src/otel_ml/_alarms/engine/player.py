@@ -12,7 +12,8 @@ from otel_ml._format import layout
 from otel_ml._model import reblock
 from otel_ml._model.records import Block, Record, Span
 from otel_ml._read.feed import Feed
-from otel_ml._read.source import Entry, Source
+from otel_ml._read.source import Source
+from otel_ml._storage.interface import Entry
 
 TICK_RANGE_S = (0.1, 1.0)
 CHUNK_BYTES = 2 << 20  # Of one folder's files, read and sorted together.

@@ -1,13 +1,11 @@
 """The calls that the commands make to CloudWatch."""
 
-import contextlib
 import functools
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from otel_ml._base.errors import Error
 from otel_ml._destinations.cloudwatch.series import CloudWatchSeries, Scheme, ascii_text
 from otel_ml._storage import aws
 
@@ -17,7 +15,7 @@ NAMES_PER_DELETE = 100
 
 
 class CloudWatchAccount:
-    """Raises ConfigError or Error, with a message that names the fix."""
+    """Raises ConfigError or AwsError, with a message that names the fix."""
 
     def __init__(self, scheme: Scheme) -> None:
         self._scheme = scheme
@@ -45,38 +43,27 @@ class CloudWatchAccount:
 
     def put_alarm(self, alarm: dict[str, Any]) -> None:
         began = time.monotonic()
-        with self._explained():
+        with aws.explained():
             self._client.put_metric_alarm(**alarm)
         time.sleep(max(0.0, began + 1 / ALARM_CALLS_PER_S - time.monotonic()))
 
     def delete_alarms(self, names: Sequence[str]) -> None:
-        with self._explained():
+        with aws.explained():
             for at in range(0, len(names), NAMES_PER_DELETE):
                 self._client.delete_alarms(AlarmNames=names[at : at + NAMES_PER_DELETE])
 
     def put_dashboard(self, name: str, body: dict[str, Any]) -> list[str]:
         """Returns CloudWatch's remarks on the body."""
-        with self._explained():
+        with aws.explained():
             reply = self._client.put_dashboard(DashboardName=name, DashboardBody=json.dumps(body))
         return [remark["Message"] for remark in reply.get("DashboardValidationMessages", ())]
 
     @functools.cached_property
     def _client(self) -> Any:
-        region, profile = map(self._scheme.options.get, ("region", "profile"))
-        return aws.client(
-            "cloudwatch", "CloudWatch", region=region, profile=profile, attempts=ATTEMPTS
-        )
+        account = aws.account(self._scheme.options)
+        return aws.client("cloudwatch", "CloudWatch", attempts=ATTEMPTS, **account)
 
     def _pages(self, operation: str, key: str, query: dict[str, Any]) -> list[dict[str, Any]]:
-        with self._explained():
+        with aws.explained():
             pages = self._client.get_paginator(operation).paginate(**query)
             return [item for page in pages for item in page.get(key, ())]
-
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except Error:
-            raise
-        except aws.errors() as error:
-            raise Error(aws.explain(error)) from None

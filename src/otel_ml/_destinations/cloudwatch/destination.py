@@ -23,7 +23,7 @@ from otel_ml._format import decode, segment
 from otel_ml._model import reblock
 from otel_ml._model.records import Origin, Record
 from otel_ml._ship.destination import Batch, Blocked, Destination, Rejected
-from otel_ml._storage import aws as _aws
+from otel_ml._storage.aws import NO_REGION, AwsError, NoRegion, explained
 
 # AWS allows 1,000 datums and 1 MB, but turning that many into JSON holds the GIL for too long.
 REQUEST_DATUMS = 200
@@ -63,7 +63,7 @@ class CloudWatch(Destination):
         self._warned: set[str] = set()
         self._client: Any = None
         # Training goes ahead without a region, and `otel-ml sync` delivers once there is one.
-        with contextlib.suppress(_aws.NoRegion):
+        with contextlib.suppress(NoRegion):
             self._client = aws.client("cloudwatch", self.name, scheme.options)
 
     def warm_up(self) -> None:
@@ -92,11 +92,12 @@ class CloudWatch(Destination):
         self._need_region()
         client = aws.client("cloudwatch", self.name, self._scheme.options, timeout_s)
         datum = {"MetricName": STEP, "Value": 0, "Timestamp": int(time.time() - 2 * OLDEST_S)}
-        with aws.obstacles(), contextlib.closing(client):
+        with aws.retry_or_block(), contextlib.closing(client):
             try:
-                client.put_metric_data(Namespace=self._scheme.namespace, MetricData=[datum])
-            except _aws.errors() as error:
-                if _aws.code(error) not in _INVALID:
+                with explained():
+                    client.put_metric_data(Namespace=self._scheme.namespace, MetricData=[datum])
+            except AwsError as error:
+                if error.code not in _INVALID:
                     raise
 
     def close(self) -> None:
@@ -105,7 +106,7 @@ class CloudWatch(Destination):
 
     def _need_region(self) -> None:
         if self._client is None:
-            raise Blocked(_aws.explain(_aws.NoRegion()))
+            raise Blocked(NO_REGION)
 
     def _unseen(self, batch: Batch) -> Iterator[Record]:
         decoder = decode.Decoder()
@@ -163,14 +164,17 @@ class CloudWatch(Destination):
             if self._scheme.period_s < 60:
                 datums[-1]["StorageResolution"] = 1
             yield_gil()
-        with aws.obstacles():
+        with aws.retry_or_block():
             try:
-                self._client.put_metric_data(Namespace=self._scheme.namespace, MetricData=datums)
-            except _aws.errors() as error:
-                if _aws.code(error) not in _INVALID:
+                with explained():
+                    self._client.put_metric_data(
+                        Namespace=self._scheme.namespace, MetricData=datums
+                    )
+            except AwsError as error:
+                if error.code not in _INVALID:
                     raise
                 count = sum(_values_in(cell[0], statistics[cell]) for cell in cells)
-                self._lost[f"refused ({_aws.explain(error).rstrip('.')})"] += count
+                self._lost[f"refused ({str(error).rstrip('.')})"] += count
 
 
 class _PacedList(list[dict[str, Any]]):

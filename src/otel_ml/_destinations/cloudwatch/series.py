@@ -75,7 +75,7 @@ class Scheme:
                 "Write cloudwatch://Namespace, with 1 to 255 ASCII letters, digits or . - _ / "
                 "that do not start with AWS/. Another server's address goes in AWS_ENDPOINT_URL."
             )
-        self.options = options = address.options(url, _OPTIONS)
+        self.options = options = address.options(url.scheme, url.query, _OPTIONS)
         # OTEL_ML_SEND_TO is split at commas, so `+`, which reads as a space, separates too.
         lists = {key: options.get(key, "").replace(",", " ").split() for key in _OPTIONS[:2]}
         options.update({key: " ".join(words) for key, words in lists.items() if words})
