@@ -52,7 +52,7 @@ def train(uri, env, directory, megabytes):
             for _ in range(megabytes):
                 stream.write(block)
             before_mb = peak_mb()
-        closing = threading.Thread(target=ctx._keeper().finish, args=[ctx._run])
+        closing = threading.Thread(target=ctx._checkpoints().finish, args=[ctx._run])
         closing.start()
         beside = steps(ctx, lambda: not closing.is_alive())
         grown_mb = peak_mb() - before_mb

@@ -25,7 +25,7 @@ SAMPLE_INTERVAL_S = 5
 def hook_costs(folder, count, rounds):
     from ray.tune.logger import CSVLoggerCallback
 
-    from otel_ml._record.writer import live_writers
+    from otel_ml._record.session import live_sessions
     from otel_ml.integrations.ray import TuneCallback
 
     loggers = {"csv": CSVLoggerCallback(), "ours": TuneCallback(status_interval_s=0)}
@@ -45,8 +45,8 @@ def hook_costs(folder, count, rounds):
                 start = time.perf_counter()
                 logger.on_trial_result(0, player.trials, trial, values)
                 calls[name].append(time.perf_counter() - start)
-            for writer in live_writers() if name == "ours" else ():
-                writer.flush(60)
+            for session in live_sessions() if name == "ours" else ():
+                session.flush(60)
             cpu[name] += time.process_time() - began
     player.end()
     return {
@@ -57,27 +57,30 @@ def hook_costs(folder, count, rounds):
 
 def relay_cost(folder, count, send_to):
     """CPU seconds for one node's one reading."""
+    from otel_ml._api.wiring import open_session
     from otel_ml._model.records import Sample
     from otel_ml._ray.relay import Relay
-    from otel_ml._record.writer import Options, Writer
+    from otel_ml._record.session import Options
     from otel_ml._ship.backlog import find_journals, payloads
     from otel_ml._ship.cursor import Place
 
-    node = Writer(Options("sweep", pathlib.Path(folder, "node")))
+    node = open_session(Options("sweep", pathlib.Path(folder, "node")))
     about = [{"hw.id": f"GPU-{n:036}", "hw.name": "H100", "hw.type": "gpu"} for n in range(8)]
     for _ in range(count):
         values = (random.random() for _ in range(SERIES_PER_NODE))
-        node.sample([Sample(f"s{n // 8}", value, about[n % 8]) for n, value in enumerate(values)])
+        node.writer.sample(
+            [Sample(f"s{n // 8}", value, about[n % 8]) for n, value in enumerate(values)]
+        )
     node.close(600)
     files = find_journals(node.folder)[node.folder]
     batches = [payload for file in files for payload, _ in payloads(file, Place(), 1, print)]
-    writer = Writer(Options("sweep", pathlib.Path(folder, "driver"), send_to))
-    relay, began = Relay(writer), time.thread_time()
+    session = open_session(Options("sweep", pathlib.Path(folder, "driver"), send_to))
+    relay, began = Relay(session), time.thread_time()
     for payload in batches:
         relay.receive("logs", payload)
     spent = time.thread_time() - began
     relay.close()
-    writer.close()
+    session.close()
     return spent / count
 
 

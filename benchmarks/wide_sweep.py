@@ -19,7 +19,8 @@ from unittest import mock
 
 from otel_ml._base.health import Health
 from otel_ml._format import layout
-from otel_ml._model.records import HEALTH, TRIAL_END, TRIAL_START, Block, Event, RunKey, Span, Table
+from otel_ml._model.life_cycle import TRIAL_END, TRIAL_START
+from otel_ml._model.records import HEALTH, Block, Event, RunKey, Span, Table
 from otel_ml._read.cache import StoredPart
 from otel_ml._read.files import FileReader
 from otel_ml._record.journal import Journal

@@ -9,7 +9,7 @@ import textwrap
 import pytest
 
 import otel_ml
-from otel_ml._record.writer import Options, Writer
+from otel_ml._record.session import Options, Session
 from support import loopback
 
 pytest_plugins = ["pytester"]
@@ -105,10 +105,10 @@ def journal():
 
     @contextlib.contextmanager
     def start(experiment="exp"):
-        writer = Writer(Options(experiment, pathlib.Path("data").absolute(), close_timeout_s=120))
+        session = Session(Options(experiment, pathlib.Path("data").absolute(), close_timeout_s=120))
         try:
-            yield writer
+            yield session.writer
         finally:
-            writer.close()
+            session.close()
 
     return start

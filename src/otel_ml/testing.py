@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 import otel_ml
-from otel_ml._record.writer import Writer, live_writers
+from otel_ml._record.session import Session, live_sessions
 
 if TYPE_CHECKING:
     from otel_ml._api.archive import Archive
@@ -38,8 +38,8 @@ class Recorded:
     @property
     def archive(self) -> Archive:
         """`otel_ml.read(directory)`, after this process's open contexts have been flushed."""
-        for writer in _writers_in(self.directory):
-            writer.flush(_FLUSH_TIMEOUT_S)
+        for session in _sessions_in(self.directory):
+            session.flush(_FLUSH_TIMEOUT_S)
         return otel_ml.read(self.directory)
 
     def values(self, name: str, *, trial: str | None = None) -> list[float]:
@@ -83,9 +83,9 @@ def recorded(
     monkeypatch.setenv("OTEL_ML_DIRECTORY", str(directory))
     yield Recorded(directory)
     # A context that the test left open would keep its threads until pytest exits.
-    for writer in _writers_in(directory):
-        writer.close()
+    for session in _sessions_in(directory):
+        session.close()
 
 
-def _writers_in(directory: Path) -> list[Writer]:
-    return [writer for writer in live_writers() if writer.directory.is_relative_to(directory)]
+def _sessions_in(directory: Path) -> list[Session]:
+    return [one for one in live_sessions() if one.options.directory.is_relative_to(directory)]

@@ -39,7 +39,7 @@ def publish(aws, journal):
     def send(experiment="exp", to=TO):
         with journal(experiment) as writer:
             for trial in TRIALS:
-                run = writer.start_run(trial, {})
+                run = writer.start_run(trial)
                 run.report({"损失": 1, "val/acc": 0.5})
                 run.report({"损失": math.nan})
                 writer.sample([Sample("process.memory.usage", 1)], run.subject)

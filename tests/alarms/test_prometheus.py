@@ -14,15 +14,8 @@ from otel_ml._alarms.engine.evaluator import Evaluator
 from otel_ml._alarms.translators import prometheus
 from otel_ml._destinations import latest
 from otel_ml._model.instruments import INSTRUMENTS
-from otel_ml._model.records import (
-    TRIAL_END,
-    TRIAL_HEARTBEAT,
-    TRIAL_START,
-    Event,
-    RunKey,
-    Sample,
-    Samples,
-)
+from otel_ml._model.life_cycle import TRIAL_END, TRIAL_HEARTBEAT, TRIAL_START
+from otel_ml._model.records import Event, RunKey, Sample, Samples
 from support import free_port, need, stack, terminal, wait_for
 from support.alarms import EPOCH_S, ORIGIN, block, ns
 

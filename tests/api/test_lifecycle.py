@@ -12,7 +12,7 @@ import pytest
 
 import otel_ml
 from otel_ml._read import attempts
-from otel_ml._record import writer
+from otel_ml._record.session import live_sessions
 from support import wait_for
 
 
@@ -135,7 +135,7 @@ def test_a_killed_trial_is_seen_before_and_after_and_resumes_as_a_new_attempt(sc
 
 
 def test_heartbeats_keep_a_quiet_trial_alive_and_silence_does_not(column, monkeypatch):
-    monkeypatch.setattr(writer, "HEARTBEAT_S", 0.05)
+    monkeypatch.setattr("otel_ml._record.pulse.HEARTBEAT_S", 0.05)
     with otel_ml.init(sample_interval_s=0) as ctx:
         ctx.report({"a": 1})
         ctx.report({"a": 2})
@@ -267,7 +267,7 @@ def test_bad_setup_fails_at_once_and_names_the_fix(arguments, fix):
     with pytest.raises(otel_ml.ConfigError, match=fix) as caught:
         otel_ml.init(**arguments)
     assert "hunter2" not in str(caught.value)
-    assert not writer.live_writers()
+    assert not live_sessions()
 
 
 def test_otel_sdk_disabled_makes_a_no_op_and_says_so(monkeypatch, said):

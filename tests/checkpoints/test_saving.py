@@ -233,7 +233,7 @@ def test_each_stage_is_a_span_and_show_lists_what_is_kept(place):
 
 
 def test_the_age_keeps_growing_and_survives_a_restart(monkeypatch):
-    monkeypatch.setattr("otel_ml._record.writer.HEARTBEAT_S", 0.1)
+    monkeypatch.setattr("otel_ml._record.pulse.HEARTBEAT_S", 0.1)
 
     def ages(directory):
         return otel_ml.read(directory).samples("otel_ml.checkpoint.age")["value"].to_pylist()

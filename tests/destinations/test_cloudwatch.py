@@ -7,6 +7,7 @@ import pytest
 
 import otel_ml
 from otel_ml._model.records import Sample
+from otel_ml._record.session import live_sessions
 from support import terminal, wait_for
 
 TO = "cloudwatch://Training"
@@ -69,7 +70,7 @@ def test_a_live_run_can_be_queried_from_cloudwatch(aws):
 def test_periods_keep_their_own_time_however_late_they_are_sent(aws, journal):
     start = minute(24 * 60)
     with journal() as writer:
-        run = writer.start_run("t", {})
+        run = writer.start_run("t")
         for second in range(180):
             run.report({"loss": second}, second, time_ns=at(start + second))
             if second == 100:
@@ -87,7 +88,7 @@ def test_periods_keep_their_own_time_however_late_they_are_sent(aws, journal):
 def test_short_periods_are_stored_at_high_resolution(aws, journal):
     start = minute(5)
     with journal() as writer:
-        run = writer.start_run("t", {})
+        run = writer.start_run("t")
         for second in range(30):
             run.report({"loss": 1}, time_ns=at(start + second))
 
@@ -119,7 +120,7 @@ def test_nan_is_not_published_as_zero(aws):
 
 def test_tiny_values_and_sums_past_the_range_stay_valid(aws, journal):
     with journal() as writer:
-        run, when = writer.start_run("t", {}), at(minute(1))
+        run, when = writer.start_run("t"), at(minute(1))
         for value in (1e108, 2e108, 1.5e108, 1.5e108):
             run.report({"large": value, "tiny": 1e-300}, time_ns=when)
 
@@ -145,7 +146,7 @@ def test_names_that_cloudwatch_refuses_arrive_and_stay_apart(aws):
 
 def test_an_old_journal_sends_two_weeks_and_counts_the_rest(aws, journal):
     with journal() as writer:
-        run = writer.start_run("t", {})
+        run = writer.start_run("t")
         for days in (400, 20, 14, 13, 1, -1):
             run.report({"loss": days, "acc": 1}, time_ns=at(minute(days * 24 * 60)))
 
@@ -160,7 +161,7 @@ def test_an_old_journal_sends_two_weeks_and_counts_the_rest(aws, journal):
 
 def test_samples_are_filed_by_what_they_measure(aws, journal):
     with journal() as writer:
-        subject = writer.start_run("t", {}).subject
+        subject = writer.start_run("t").subject
         writer.sample([Sample("hw.power", 250, gpu(3))], subject)
         writer.sample([Sample("system.cpu.utilization", 0.5)], subject)
         writer.sample([Sample("process.cpu.time", 7, {"cpu.mode": "user"})], subject)
@@ -190,7 +191,7 @@ def test_samples_are_filed_by_what_they_measure(aws, journal):
 def test_dimensions_and_metrics_can_be_chosen(aws, journal, options, expected):
     with journal() as writer:
         for rank in (0, 1):
-            writer.start_run("t", {}, rank=rank).report({"val/acc": 1, "lr": 1})
+            writer.start_run("t", rank=rank).report({"val/acc": 1, "lr": 1})
 
     sync(f"{options or '?'}&metrics=loss,val/*")
 
@@ -203,7 +204,7 @@ def test_a_sweep_stays_within_the_budget_and_the_estimate_says_so_first(aws, jou
     when = at(minute(1))
     with journal() as writer:
         for number in range(200):
-            run = writer.start_run(f"t{number}", {})
+            run = writer.start_run(f"t{number}")
             for step in range(3):
                 run.report({f"m{metric}": 1 for metric in range(10)}, step, time_ns=when)
             writer.sample([Sample("hw.power", 1, gpu(index)) for index in range(8)], run.subject)
@@ -231,9 +232,9 @@ def test_the_budget_is_for_each_hour_and_a_running_trial_keeps_its_place(aws, jo
     with journal() as writer:
         for hours_ago, trials in ((9, "ab"), (8, "cba"), (3, "d")):
             for trial in trials:
-                run = writer.start_run(trial, {})
+                run = writer.start_run(trial)
                 run.report({"loss": 1, "acc": 1, "lr": 1}, time_ns=at(minute(60 * hours_ago)))
-            assert writer.flush(120)
+            assert all(session.flush(120) for session in live_sessions())
 
     sync("?max_series=10")
 
@@ -243,7 +244,7 @@ def test_the_budget_is_for_each_hour_and_a_running_trial_keeps_its_place(aws, jo
 
 def test_more_names_than_the_budget_are_withheld_and_counted(aws, journal):
     with journal() as writer:
-        writer.start_run("t", {}).report({f"m{number}": 1 for number in range(5000)})
+        writer.start_run("t").report({f"m{number}": 1 for number in range(5000)})
 
     outcome = sync()
 
@@ -255,7 +256,7 @@ def test_more_names_than_the_budget_are_withheld_and_counted(aws, journal):
 
 def test_requests_stay_within_the_limits_with_the_longest_names(aws, journal):
     with journal("\\" * 1024) as writer:
-        writer.start_run('"' * 1024, {}).report({f"{n:0255}": 1 for n in range(1200)})
+        writer.start_run('"' * 1024).report({f"{n:0255}": 1 for n in range(1200)})
 
     sync("?max_series=5000")
 
@@ -267,7 +268,7 @@ def test_requests_stay_within_the_limits_with_the_longest_names(aws, journal):
 )
 def test_a_passing_failure_in_mid_batch_neither_loses_nor_doubles(aws, journal, code, status):
     with journal() as writer:
-        writer.start_run("t", {}).report({f"m{number}": 1 for number in range(390)})
+        writer.start_run("t").report({f"m{number}": 1 for number in range(390)})
     aws.fail(code, status, operation="PutMetricData", after=1, times=2)
 
     sync()
@@ -290,7 +291,7 @@ def test_an_outage_is_filled_in_while_the_run_goes_on(aws):
 
 def test_a_refused_request_is_counted_and_does_not_hold_up_the_next(aws, journal):
     with journal() as writer:
-        writer.start_run("t", {}).report({f"m{number}": 1 for number in range(300)})
+        writer.start_run("t").report({f"m{number}": 1 for number in range(300)})
     aws.fail("InvalidParameterValue", times=1)
 
     outcome = sync(code=1)
@@ -302,7 +303,7 @@ def test_a_refused_request_is_counted_and_does_not_hold_up_the_next(aws, journal
 def test_the_cost_is_series_hours_and_requests(journal):
     start = minute(100 * 24 * 60) // 3600 * 3600
     with journal() as writer:
-        run = writer.start_run("t", {})
+        run = writer.start_run("t")
         for second in range(0, 2 * 3600, 10):
             run.report({"loss": 1, "acc": 1}, time_ns=at(start + second))
 

@@ -7,6 +7,7 @@ import pytest
 
 import otel_ml
 from otel_ml._model.records import Sample
+from otel_ml._record.session import live_sessions
 from support import terminal
 
 TO = "cloudwatch://ML/Training"
@@ -17,8 +18,9 @@ def address_in_the_environment(aws, monkeypatch):
     monkeypatch.setenv("OTEL_ML_SEND_TO", f"s3://archive/runs,{TO}?max_series=5000")
 
 
-def send(writer):
-    writer.close()
+def send():
+    for session in live_sessions():
+        session.close()
     terminal.run("sync", "data", "--timeout-s", 120)
 
 
@@ -36,14 +38,14 @@ def test_every_widget_names_series_that_we_published(aws, journal):
     ids = {"hw.id": "GPU-0", "otel_ml.gpu.index": "0"}
     with journal("résumé") as writer:
         for trial in ("a", ".", "${PROP('AccountId')}"):
-            run = writer.start_run(trial, {})
+            run = writer.start_run(trial)
             run.report({"loss": 1, "精度": 1})
             run.report({"loss": math.nan})
         gpu = [Sample(name, 1, ids) for name in ("hw.gpu.utilization", "hw.power")]
         writer.sample([*gpu, Sample("system.cpu.utilization", 1)], run.subject)
         writer.sample([Sample(f"cluster.nodes.{kind}", 1) for kind in ("active", "pending")])
         writer.sample([Sample("cluster.resource.demand", 1, {"resource": "GPU"})])
-        send(writer)
+        send()
 
     printed = terminal.run("cloudwatch", "dashboard").json()
     assert aws.calls("PutDashboard") == []
@@ -72,8 +74,8 @@ def test_every_widget_names_series_that_we_published(aws, journal):
 def test_a_wide_sweep_is_cut_to_fit_and_says_so(aws, journal):
     with journal() as writer:
         for trial in range(62):
-            writer.start_run(f"t{trial}", {}).report({f"m{n}": 1 for n in range(26)})
-        send(writer)
+            writer.start_run(f"t{trial}").report({f"m{n}": 1 for n in range(26)})
+        send()
 
     outcome = terminal.run("cloudwatch", "dashboard", "--apply")
     chosen = terminal.run("cloudwatch", "dashboard", "--metric", "m25").json()

@@ -63,7 +63,7 @@ def test_s3_gives_back_what_the_journal_held(aws):
 
 def test_each_record_is_filed_once_under_its_trial_or_its_experiment(aws, journal):
     with journal() as writer:
-        runs = [writer.start_run(name, {}) for name in ("a", "b")]
+        runs = [writer.start_run(name) for name in ("a", "b")]
         for run in runs:
             run.report({"loss": 1})
         writer.sample([Sample("cluster.nodes.active", 1)])
@@ -89,7 +89,7 @@ def test_uploads_come_at_the_interval_without_a_flush(aws):
 
 def test_sending_again_changes_no_object(aws, journal):
     with journal() as writer:
-        writer.start_run("t", {}).report({"loss": 1})
+        writer.start_run("t").report({"loss": 1})
     sync()
     before = objects(aws)
 
@@ -102,7 +102,7 @@ def test_sending_again_changes_no_object(aws, journal):
 def test_a_batch_that_fails_part_way_is_resumed(aws, journal):
     with journal() as writer:
         for number in range(6):
-            writer.start_run(f"t{number}", {}).report({"loss": 1})
+            writer.start_run(f"t{number}").report({"loss": 1})
     aws.fail("SlowDown", 503, operation="PutObject", after=3, times=2)
 
     sync()
@@ -126,7 +126,7 @@ def test_an_outage_loses_nothing(aws):
 def test_keys_hold_no_time_so_an_old_run_from_any_zone_is_found_by_name(aws, journal):
     year_ago = (int(time.time()) - 365 * 86_400) * 10**9
     with journal() as writer:
-        writer.start_run("t", {}, start_ns=year_ago).report({"loss": 1}, time_ns=year_ago)
+        writer.start_run("t", start_ns=year_ago).report({"loss": 1}, time_ns=year_ago)
     keys = []
     for zone, prefix in (("AAA+11", "west"), ("BBB-13", "east")):
         with pytest.MonkeyPatch.context() as patch:

@@ -13,7 +13,7 @@ from otel_ml._model.cluster import STATUS_EVENT, Demand, Failure, Node, PendingN
 from otel_ml._model.params import clean
 from otel_ml._model.records import Event
 from otel_ml._ray import replies
-from otel_ml._record.writer import Options, Writer
+from otel_ml._record.session import Options, Session
 from otel_ml.integrations.ray import ClusterStatus
 from support import cli, free_port, terminal
 
@@ -49,11 +49,12 @@ Tasks    9 scheduled, 0 pending; placement groups: 5 pending"""
 
 
 def record(folder, *snapshots):
-    writer = Writer(Options("sweep", folder))
+    session = Session(Options("sweep", folder))
+    writer = session.writer
     for one in snapshots:
         body = clean(one.to_dict())
         writer.submit(Event(writer.origin, None, int(one.time * 1e9), STATUS_EVENT, body))
-    writer.close()
+    session.close()
     return folder
 
 

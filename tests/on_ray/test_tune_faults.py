@@ -23,10 +23,10 @@ def callback(**options):
 
 def footprint():
     """Our threads, and the bytes that our own lines have allocated and still hold."""
-    from otel_ml._record.writer import live_writers
+    from otel_ml._record.session import live_sessions
 
-    for writer in live_writers():
-        writer.flush(60)
+    for session in live_sessions():
+        session.flush(60)
     gc.collect()
     # Each open segment has one compressor, which is traced only from when it is first replaced.
     ours = [tracemalloc.Filter(True, "*/otel_ml/*"), tracemalloc.Filter(False, "*/segment.py")]

@@ -20,7 +20,7 @@ def sweeps(aws, journal):
         with journal(experiment) as writer:
             writer.sample([Sample("cluster.nodes.active", 1)])
             for trial in ("t1", "t10", "t2"):
-                writer.start_run(trial, {}).report({"loss": 1})
+                writer.start_run(trial).report({"loss": 1})
     terminal.run("sync", "data", "--send-to", URI, "--timeout-s", 120)
     aws.requests.clear()
 
@@ -38,8 +38,10 @@ def collector_upload(aws, journal, experiment, minutes):
     """The same records again and again, as awss3 files a batch that was sent more than once."""
     with journal(experiment) as writer:
         for trial in ("t1", "t2"):
-            writer.start_run(trial, {}).report({"loss": 1})
-    request = gzip.decompress(next(writer.folder.glob("logs_*")).read_bytes())
+            writer.start_run(trial).report({"loss": 1})
+    request = gzip.decompress(
+        next(pathlib.Path("data").rglob(f"{writer.origin.writer}/logs_*")).read_bytes()
+    )
     for minute in range(minutes):
         partition = f"year=2026/month=01/day=02/hour=03/minute={minute:02}"
         key = f"experiment={experiment}/{partition}/logs_{uuid.uuid4()}.binpb.gz"

@@ -6,9 +6,10 @@ import math
 import re
 
 import otel_ml
+from otel_ml._api.wiring import open_session
 from otel_ml._model.cluster import ClusterStatus, Demand, Node, Usage
 from otel_ml._ray import status
-from otel_ml._record.writer import Options, Writer
+from otel_ml._record.session import Options
 from support import ROOT, fake_nvml, wait_for
 from support.stack import Collector, Prometheus
 
@@ -53,15 +54,15 @@ def test_every_query_returns_data_with_the_labels_of_its_legend(tmp_path, monkey
         Prometheus(tmp_path, collector.metrics_address) as prometheus,
         otel_ml.init("sweep", "first", send_to=collector.http_url, close_timeout_s=1) as ctx,
     ):
-        driver = Writer(Options("sweep", tmp_path / "driver", [collector.http_url], 1))
+        driver = open_session(Options("sweep", tmp_path / "driver", [collector.http_url], 1))
         # What the Ray integration makes of a snapshot, without a cluster to ask.
-        cluster = status.ClusterMonitor(driver, 0)._samples(CLUSTER)
+        cluster = status.ClusterMonitor(driver.writer, 0)._samples(CLUSTER)
         ctx.report({"val/loss": math.nan, "x" * 10_000: 1})  # A NaN and a drop, to be counted.
 
         def all_answered():
             with ctx.timer("step"):
                 ctx.report({"val/loss": 0.5})
-            driver.sample(cluster)
+            driver.writer.sample(cluster)
             for query, labels in list(unanswered.items()):
                 found = prometheus.query(query)
                 if found and all(labels <= one.keys() and value >= 0 for one, value in found):

@@ -6,25 +6,25 @@ import hashlib
 import sys
 import threading
 import time
-from collections.abc import Callable
 
 from otel_ml._alarms.actions import actor, notice
-from otel_ml._alarms.actions.actor import ActionResult, Actor, Controls, Firing
-from otel_ml._alarms.engine.evaluator import Evaluator
+from otel_ml._alarms.actions.actor import ActionResult, Actor, Firing
+from otel_ml._alarms.engine.evaluator import WATCHED, Evaluator
 from otel_ml._alarms.engine.monitor import Change
 from otel_ml._alarms.language import rules
 from otel_ml._alarms.language.actions import Action
-from otel_ml._alarms.language.rules import Alarm
 from otel_ml._base.health import log
 from otel_ml._base.timing import Deadline, begin_work, yield_gil
+from otel_ml._format.kinds import kind_of
 from otel_ml._model import reblock
-from otel_ml._model.records import TRIAL_START, Event, Record, Span
+from otel_ml._model.life_cycle import RunStart
+from otel_ml._model.records import Record
+from otel_ml._record.extensions import Listener
+from otel_ml._record.session import Session
 from otel_ml._record.writer import Writer
 
 if sys.platform != "win32":
     import fcntl
-
-__all__ = ["Controls", "attach"]
 
 TICK_S = 0.5  # Waking, with cold caches, costs more than the rules do.
 SLOWEST_TICK_S = 5.0
@@ -35,24 +35,6 @@ MAX_WAITING_VALUES = 4_000_000
 UNSEEN_AFTER_S = 600
 SAME_FIRING_S = 60
 
-Flush = Callable[[float], bool]  # Given a timeout, returns whether all is safe.
-
-
-def attach(
-    alarms: object, writer: Writer, *, controls: Controls | None = None, flush: Flush | None = None
-) -> None:
-    """Evaluate `alarms` on all that `writer` records, until it closes. Raises ConfigError.
-
-    `flush` takes the place of the writer's own before a destructive action, on another thread.
-    """
-    if not (found := rules.gather(alarms)):
-        return
-    live = _Live(found, writer, controls, flush or writer.flush)
-    if writer.state == "open":
-        live.start()
-    else:
-        log.warning("otel_ml: nothing is recorded, so no alarm can fire.")
-
 
 class _OwnRuns:
     """Stopping, for a plain script: its loop looks at `ctx.should_stop`."""
@@ -62,26 +44,28 @@ class _OwnRuns:
         self._writer = writer
 
     def stop_trial(self, trial: str | None, reason: str) -> None:
-        for run in list(self._writer.runs.values()):
-            if trial in (None, run.subject.trial):
-                run.stop_reason = run.stop_reason or reason
+        self._writer.ask_to_stop(reason, trial)
 
     def stop_experiment(self, reason: str) -> None:
         self.stopped = reason
         self.stop_trial(None, reason)
 
 
-class _Live:
-    def __init__(
-        self, alarms: list[Alarm], writer: Writer, controls: Controls | None, flush: Flush
-    ) -> None:
-        self._writer, self._own = writer, _OwnRuns(writer)
+class LiveAlarms(Listener):
+    """Evaluates a session's alarms on all that it records. Raises ConfigError when it is made."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._writer, options = session, session.writer, session.options
+        self._own, alarms = _OwnRuns(session.writer), rules.gather(options.alarms)
+        flush = options.alarm_flush or session.flush
         self._actor = Actor(
             alarms,
-            controls=controls or self._own,
+            controls=options.alarm_controls or self._own,
             flush=lambda _, timeout_s: flush(timeout_s),
             tell=self._tell,
         )
+        if alarms and not session.is_open:
+            log.warning("otel_ml: nothing is recorded, so no alarm can fire.")
         self._evaluator = Evaluator(alarms, yield_gil)
         self._records: collections.deque[Record] = collections.deque()
         self._entered = self._taken = 0  # Values. Each has one thread that writes it.
@@ -90,16 +74,14 @@ class _Live:
         self._world_size, self._has_first_rank = 1, False
 
     def start(self) -> None:
-        self._writer.listeners.append(self._hand_over)
-        self._writer.at_close.append(self._close)
         self._actor.start()
         threading.Thread(target=self._run, name="otel_ml-alarms", daemon=True).start()
 
-    def _hand_over(self, record: Record) -> None:
-        if isinstance(record, Span) or self._finished.is_set():
+    def observe(self, record: Record) -> None:
+        if not isinstance(record, WATCHED) or self._finished.is_set():
             return
         behind = self._entered - self._taken > MAX_WAITING_VALUES
-        if not isinstance(record, Event) and (behind or len(self._records) > MAX_WAITING):
+        if not kind_of(record).life_cycle and (behind or len(self._records) > MAX_WAITING):
             self._writer.health.fail("alarms:behind", "The alarms fell behind, and skip steps.")
         else:
             self._entered += getattr(record, "size", 0)
@@ -118,8 +100,8 @@ class _Live:
         horizon = self._horizon()
         for record in reblock.joined(self._records.popleft() for _ in range(len(self._records))):
             self._taken += getattr(record, "size", 0)
-            if isinstance(record, Event) and record.name == TRIAL_START:
-                self._world_size = record.body.get("world_size") or 1
+            if isinstance(record, RunStart):
+                self._world_size = record.info.world_size or 1
                 self._has_first_rank |= not (record.subject and record.subject.rank)
             self._handle(self._evaluator.observe(record))
         if self._own.stopped:  # For trials that have started since.
@@ -146,8 +128,8 @@ class _Live:
     def _handle(self, changes: list[Change]) -> None:
         writer = self._writer
         for change in changes:
-            sent = [name for name in writer.stats()["destinations"] if name.startswith("s3://")]
-            told = notice.describe(change, [str(writer.directory), *sent])
+            sent = [name for name in self._session.destinations() if name.startswith("s3://")]
+            told = notice.describe(change, [str(self._session.options.directory), *sent])
             subject = change.trial.subject if change.trial else None
             firing = Firing(change, told, writer, subject, change.alarm.dry_run)
             firing.record("job")
@@ -163,7 +145,7 @@ class _Live:
         if self._world_size < 2 or sys.platform == "win32":
             return True
         me, digest = self._writer.origin.writer, hashlib.sha256(ascii(change.key).encode())
-        path = self._writer.folder.parent / f".alarm-{digest.hexdigest()[:16]}"
+        path = self._session.folder.parent / f".alarm-{digest.hexdigest()[:16]}"
         with contextlib.suppress(OSError), open(path, "a+", errors="replace") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             file.seek(0)
@@ -181,7 +163,7 @@ class _Live:
         else:
             self._writer.health.fail(f"alarm:{firing.notice.alarm}:{action}", line)
 
-    def _close(self, deadline: Deadline) -> None:
+    def stop(self, deadline: Deadline) -> None:
         share = Deadline(0.8 * deadline.remaining_s)  # Their results are still to be delivered.
         self._stopping.set()
         if not share.wait(self._finished, "the alarms") and self._records:

@@ -18,12 +18,13 @@ from otel_ml._base.errors import ArchiveError, ConfigError
 from otel_ml._base.health import Health, log
 from otel_ml._base.secrets import scrub
 from otel_ml._base.timing import Deadline
+from otel_ml._destinations import sync
 from otel_ml._format import layout
 from otel_ml._model.records import ALARM_CLEARED, ALARM_FIRING, Event, Record, RunKey
 from otel_ml._read.feed import Feed
 from otel_ml._read.source import Folder, open_source
-from otel_ml._record.writer import Options, Writer
-from otel_ml._ship import sync
+from otel_ml._record.session import Options, Session
+from otel_ml._record.writer import Writer
 
 FOLDER_DELAY_S = 2.0
 S3_DELAY_S = 75.0  # Two rounds of uploads, and time for them to arrive.
@@ -63,7 +64,7 @@ class Watcher:
         self.caught_up, self.passed_over = False, 0
         self._dry_run, self._on_change, self._health = dry_run, on_change, Health()
         self._timeline = ArchivePlayer(source, alarms, experiment, self._recall)
-        self._writers: dict[str, Writer] = {}
+        self._sessions: dict[str, Session] = {}
         self._recorded: dict[_Key, Event] = {}  # The last that an earlier watcher said of each.
         self._cleared: dict[_Key, int] = {}
         self._past: dict[_Key, Change] = {}
@@ -115,8 +116,8 @@ class Watcher:
         self._warn(self.caught_up)
         self._actor.close(Deadline(CLOSE_S))
         deadline = Deadline(CLOSE_S)
-        for writer in self._writers.values():
-            writer.close(deadline.remaining_s)
+        for session in self._sessions.values():
+            session.close(deadline.remaining_s)
         if self._upload:
             self._upload.close(deadline)
             for line in self._upload.unsent():
@@ -168,31 +169,31 @@ class Watcher:
         self._recorded, self._cleared, self._past = {}, {}, {}
 
     def _handle(self, change: Change, *, act: bool = True) -> None:
-        writer = self._writers.get(change.experiment) or self._open(change.experiment)
+        session = self._sessions.get(change.experiment) or self._open(change.experiment)
         # Not the run's own id: that would be a sign of life from a job that is dead.
         subject = RunKey(change.trial.name, "", 0) if change.trial else None
         told, dry_run = notice.describe(change, [self.uri]), self._dry_run or change.alarm.dry_run
-        firing = Firing(change, told, writer, subject, dry_run)
+        firing = Firing(change, told, session.writer, subject, dry_run)
         firing.record(_BY)
         if act and not change.cleared:
-            writer.flush(5)  # Record first, then act: after a crash in between, not twice.
+            session.flush(5)  # Record first, then act: after a crash in between, not twice.
         with contextlib.suppress(OSError):  # A closed terminal must not disarm the alarms.
             self._on_change(firing)
         if act and not change.cleared:
             self._actor.act(firing)
 
-    def _open(self, experiment: str) -> Writer:
+    def _open(self, experiment: str) -> Session:
         try:
-            writer = Writer(Options(experiment, self._directory))
+            session = Session(Options(experiment, self._directory))
         except ConfigError:  # It may be read-only, full, or another user's.
-            writer = Writer(Options(experiment, _make(self._spool)))
+            session = Session(Options(experiment, _make(self._spool)))
             log.warning("Cannot write to %s, so events go to %s.", self.uri, self._spool)
-        self._writers[experiment] = writer
-        return writer
+        self._sessions[experiment] = session
+        return session
 
     def _flush(self, writer: Writer, timeout_s: float) -> bool:
-        deadline = Deadline(timeout_s)
-        return writer.flush(timeout_s) and (not self._upload or self._upload.flush(deadline))
+        deadline, session = Deadline(timeout_s), self._sessions[writer.origin.experiment]
+        return session.flush(timeout_s) and (not self._upload or self._upload.flush(deadline))
 
     def _warn(self, of_names: bool) -> None:
         # A file that is being written is often cut off.

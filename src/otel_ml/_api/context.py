@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 from otel_ml._base.errors import CheckpointError, ConfigError, Error, TelemetryError
 from otel_ml._base.health import log
 from otel_ml._model.params import as_mapping, check_name, check_params, clean, describe_error
+from otel_ml._model.run_info import RunInfo
 from otel_ml._record import exits
 from otel_ml._record.run import ActiveRun
 from otel_ml._record.scopes import SpanScope, TimerScope
+from otel_ml._record.session import Session
 from otel_ml._record.values import READY
-from otel_ml._record.writer import Writer
 
 if TYPE_CHECKING:
     from otel_ml._checkpoints.manager import CheckpointManager
@@ -28,22 +29,22 @@ _LOWEST_STEP, _HIGHEST_STEP = -(2**62), 2**62
 
 
 @dataclass
-class Session:
-    """What the trials under one `init()` share."""
+class Shared:
+    """What the trials under one `init()` have in common."""
 
-    writer: Writer
-    facts: dict[str, Any]
+    session: Session
+    info: RunInfo  # What a trial that is started with `ctx.trial()` inherits.
     strict: bool
-    keeper: "CheckpointManager | None" = None
+    checkpoints: "CheckpointManager | None"
     undo: list[Callable[[], None]] = field(default_factory=list)
 
 
 class MetricsContext:
     """Records one trial. Made by `otel_ml.init()` and `trial()`, and usable from any thread."""
 
-    def __init__(self, session: Session, run: ActiveRun, *, root: bool) -> None:
-        self._session, self._run, self._root = session, run, root
-        self._inbox, self._subject = session.writer.inbox, run.subject
+    def __init__(self, shared: Shared, run: ActiveRun, *, root: bool) -> None:
+        self._shared, self._session, self._run, self._root = shared, shared.session, run, root
+        self._inbox, self._subject = run.writer.inbox, run.subject
         self._closed = False
         self._ambient = (sys.exc_info()[1], exits.uncaught())
 
@@ -110,19 +111,19 @@ class MetricsContext:
 
     def trial(self, name: str, params: Any = None) -> "MetricsContext":
         """Start another trial of this experiment, such as a fold or a point of a sweep."""
-        facts = {**self._session.facts, "params": check_params(params)}
+        info = self._shared.info.changed(params=check_params(params))
         run = self._session.writer.start_run(
-            check_name("trial", name), facts, rank=self.rank, parent_id=self._subject.run
+            check_name("trial", name), info, rank=self.rank, parent_id=self._subject.run
         )
-        if not self._run.facts.get("has_trials"):
-            self._run.announce(has_trials=True)
-        return MetricsContext(self._session, run, root=False)
+        if not self._run.info.has_trials:
+            self._run.update(has_trials=True)
+        return MetricsContext(self._shared, run, root=False)
 
     def set_params(self, params: Any) -> None:
         """Add to this attempt's parameters, for those that are known only after `init`."""
         if params is not None and as_mapping(params) is None:
-            self._session.writer.health.warn("params", "set_params() takes a dict; try vars(...).")
-        self._run.announce(params={**self._run.facts["params"], **clean(params)})
+            self._session.health.warn("params", "set_params() takes a dict; try vars(...).")
+        self._run.update(params={**self._run.info.params, **clean(params)})
 
     def checkpoint(
         self, *, step: int, metrics: Mapping[str, Any] | None = None, wait: bool = False
@@ -132,26 +133,26 @@ class MetricsContext:
         Raises CheckpointError for an earlier commit that failed, or with `wait` for this one.
         Only rank 0 saves; every rank can restore.
         """
-        return self._keeper().checkpoint(self._run, step=step, metrics=metrics, wait=wait)
+        return self._checkpoints().checkpoint(self._run, step=step, metrics=metrics, wait=wait)
 
     def latest_checkpoint(self) -> "Checkpoint | None":
         """The trial's newest committed checkpoint that passes its checksums, in a local folder."""
-        return self._keeper().latest(self._run)
+        return self._checkpoints().latest(self._run)
 
     def best_checkpoint(self) -> "Checkpoint | None":
         """Like `latest_checkpoint`, by the store's `by` and `mode`."""
-        return self._keeper().best(self._run)
+        return self._checkpoints().best(self._run)
 
     def flush(self, timeout_s: float = 5.0) -> bool:
         """Wait until all reported so far is on disk and delivered, and return whether it is."""
-        done = self._session.writer.flush(timeout_s)
+        done = self._session.flush(timeout_s)
         self._raise_if_strict([] if done else [f"flush() did not finish in {timeout_s:g} s."])
         return done
 
     def stats(self) -> dict[str, Any]:
         """Counts of values `reported`, `written`, `queued` and `dropped` (by reason), background
         `errors`, and the state of the `destinations`, for this whole process."""
-        return self._session.writer.stats()
+        return self._session.stats()
 
     def close(self) -> None:
         """End the trial. The context that `init` returned also delivers what is left, within
@@ -182,8 +183,8 @@ class MetricsContext:
             return
         self._closed = True
         try:
-            if self._session.keeper:
-                self._session.keeper.finish(None if self._root else self._run)
+            if self._shared.checkpoints:
+                self._shared.checkpoints.finish(None if self._root else self._run)
         except BaseException as failure:
             self._end(error or failure)
             if error is None or not isinstance(failure, CheckpointError):
@@ -195,26 +196,26 @@ class MetricsContext:
                 self._raise_if_strict([])
 
     def _end(self, error: BaseException | None) -> None:
-        writer = self._session.writer
-        others = [run for run in list(writer.runs.values()) if run is not self._run]
+        session = self._session
+        others = [run for run in session.writer.runs if run is not self._run]
         for run in [*others, self._run] if self._root else [self._run]:
             if error is not None and not exits.is_stop(error):
                 run.end("failed", describe_error(error))
             else:
                 run.end("finished" if error is None and not run.stop_reason else "stopped")
         if self._root:
-            for undo in self._session.undo:
+            for undo in self._shared.undo:
                 undo()
-            writer.close()
-        elif writer.is_child:
+            session.close()
+        elif session.is_child:
             # A pool kills its workers as soon as it has their results.
-            writer.flush(2)
+            session.flush(2)
 
-    def _keeper(self) -> "CheckpointManager":
-        if self._session.keeper is None:
+    def _checkpoints(self) -> "CheckpointManager":
+        if self._shared.checkpoints is None:
             raise ConfigError('Name a store first: init(checkpoints=otel_ml.Checkpoints("ckpt")).')
-        return self._session.keeper
+        return self._shared.checkpoints
 
     def _raise_if_strict(self, more: list[str]) -> None:
-        if self._session.strict and (trouble := self._session.writer.trouble() + more):
+        if self._shared.strict and (trouble := self._session.trouble() + more):
             raise TelemetryError(" ".join(trouble))

@@ -8,16 +8,19 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from otel_ml._api.context import MetricsContext, Session
+from otel_ml._api.context import MetricsContext, Shared
+from otel_ml._api.wiring import open_session
 from otel_ml._base import settings
 from otel_ml._collect import launch
 from otel_ml._model.params import check_name, check_params, encodable
+from otel_ml._model.run_info import RunInfo
 from otel_ml._ray import worker as ray_worker
 from otel_ml._record import exits
-from otel_ml._record.writer import Options, Writer
+from otel_ml._record.session import Options, Session
 
 if TYPE_CHECKING:
     from otel_ml._alarms.language.rules import Alarm
+    from otel_ml._checkpoints.manager import CheckpointManager
     from otel_ml._checkpoints.store import Checkpoints
 
 _unnamed_trials: collections.Counter[str] = collections.Counter()
@@ -49,16 +52,17 @@ def init(
     """
     job, number, setting = launch.detect(), settings.number, settings.setting
     ray = (ray_worker.membership() if "ray" in sys.modules else None) or ray_worker.Membership()
-    if ray.facts.get("guest") and experiment not in (None, ray.experiment):
+    if ray.info.is_worker and experiment not in (None, ray.experiment):
         ray = ray_worker.Membership()
-    elif ray.facts.get("guest"):
+    elif ray.info.is_worker:
         # A worker inherits the driver's OTEL_ML_* variables, and the driver has acted on them.
         experiment, trial = ray.experiment, _first(trial, ray.trial)
         directory, alarms = _first(directory, ray.directory), _first(alarms, ())
     experiment = _first(setting("experiment", experiment), ray.experiment, "default")
     trial = _first(setting("trial", trial), ray.trial)
     if ray.experiment not in (None, experiment) or ray.trial not in (None, trial):
-        ray = dataclasses.replace(ray, facts={}, trace_id=None, parent_id=None)
+        ray = dataclasses.replace(ray, info=RunInfo(), trace_id=None, parent_id=None)
+    on_node = {"local_rank": job.local_rank, "local_world_size": job.local_world_size}
     options = Options(
         experiment=check_name("experiment", experiment),
         directory=settings.directory(_first(setting("directory", directory), ray.directory)),
@@ -66,40 +70,50 @@ def init(
         close_timeout_s=number("close_timeout_s", close_timeout_s, Options.close_timeout_s),
         queue_size=number("queue_size", queue_size, Options.queue_size, least=1),
         max_disk_mb=number("max_disk_mb", max_disk_mb, Options.max_disk_mb, least=0.01),
+        trace_id=ray.trace_id,
+        sample_interval_s=number("sample_interval_s", sample_interval_s, 2.0),
+        sampler=on_node | ray.sampler,
+        checkpoints=setting("checkpoints", checkpoints),
+        alarms=setting("alarms", alarms),
     )
     name = _default_trial(job.job) if trial is None else check_name("trial", trial)
-    shared = {
-        "launch": job.key,
-        "world_size": number("world_size", world_size, ray.world_size or job.world_size, least=1),
-        "modes": {encodable(str(k)): mode for k, mode in settings.modes(modes).items()},
-    }
-    own = {"params": check_params(settings.mapping("params", params)), "unnamed": trial is None}
+    inherited = RunInfo(
+        launch=job.key,
+        world_size=number("world_size", world_size, ray.world_size or job.world_size, least=1),
+        modes={encodable(str(k)): mode for k, mode in settings.modes(modes).items()},
+    )
+    info = ray.info.changed(
+        launch=ray.info.launch or inherited.launch,
+        world_size=inherited.world_size,
+        modes=inherited.modes,
+        params=check_params(settings.mapping("params", params)),
+        unnamed=trial is None,
+    )
     rank = number("rank", rank, _first(ray.rank, job.rank), below=2**63)
-    interval_s = number("sample_interval_s", sample_interval_s, 2.0)
     strict = settings.flag("strict", strict)
     handle_sigterm = settings.flag("handle_sigterm", handle_sigterm)
 
-    writer = Writer(options, trace_id=ray.trace_id)
-    session = Session(writer, shared, strict)
+    session = open_session(options)
+    shared = Shared(session, inherited, strict, _checkpoint_manager(session))
     try:
-        _attach(session, setting("alarms", alarms), setting("checkpoints", checkpoints))
         if handle_sigterm:
-            session.undo.append(exits.on_sigterm(lambda: _ask_to_stop(writer)))
+            shared.undo.append(exits.on_sigterm(lambda: _note_sigterm(session)))
     except BaseException:
-        writer.close(0)
+        session.close(0)
         raise
     if trial is None and job.guessed and rank == 0:
-        writer.health.warn(
+        session.health.warn(
             "trial",
             "The launcher gives no job id, so every job with this MASTER_ADDR and MASTER_PORT is "
             f"recorded as an attempt of trial {name!r}. Set `trial` or OTEL_ML_TRIAL.",
         )
-    facts, kind = shared | own | ray.facts, "worker" if ray.facts.get("guest") else "trial"
-    run = writer.start_run(name, facts, rank=rank, parent_id=ray.parent_id, span_name=kind)
-    where = {"local_rank": job.local_rank, "local_world_size": job.local_world_size}
-    writer.start_sampler(run.subject, interval_s=interval_s, **(where | ray.sampler))
-    context = MetricsContext(session, run, root=True)
-    session.undo.append(exits.call_at_exit(context._close_at_exit))
+    span_name = "worker" if info.is_worker else "trial"
+    run = session.writer.start_run(
+        name, info, rank=rank, parent_id=ray.parent_id, span_name=span_name
+    )
+    session.collect(run.subject)
+    context = MetricsContext(shared, run, root=True)
+    shared.undo.append(exits.call_at_exit(context._close_at_exit))
     return context
 
 
@@ -107,15 +121,12 @@ def _first(*choices: Any) -> Any:
     return next((choice for choice in choices if choice is not None), None)
 
 
-def _attach(session: Session, alarms: Any, checkpoints: Any) -> None:
-    if alarms:
-        from otel_ml._alarms import live
+def _checkpoint_manager(session: Session) -> "CheckpointManager | None":
+    if session.options.checkpoints is None:
+        return None
+    from otel_ml._checkpoints.manager import CheckpointManager
 
-        live.attach(alarms, session.writer)
-    if checkpoints is not None:
-        from otel_ml._checkpoints.manager import CheckpointManager
-
-        session.keeper = CheckpointManager(checkpoints, session.writer)
+    return next(one for one in session.extensions if isinstance(one, CheckpointManager))
 
 
 def _default_trial(job: str | None) -> str:
@@ -126,6 +137,6 @@ def _default_trial(job: str | None) -> str:
     return job if _unnamed_trials[job] == 1 else f"{job}-{_unnamed_trials[job]}"
 
 
-def _ask_to_stop(writer: Writer) -> None:
-    for run in list(writer.runs.values()):
+def _note_sigterm(session: Session) -> None:
+    for run in session.writer.runs:
         run.stop_reason = "SIGTERM"

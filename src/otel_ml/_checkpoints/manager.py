@@ -14,18 +14,20 @@ from typing import Any
 from otel_ml._base import limits
 from otel_ml._base.errors import CheckpointError, ConfigError
 from otel_ml._base.health import log
-from otel_ml._base.timing import QUIET_WAIT_S
+from otel_ml._base.timing import QUIET_WAIT_S, Deadline
 from otel_ml._checkpoints.staging import Saved, sweep
 from otel_ml._checkpoints.storage import open_storage, prepare_storage
 from otel_ml._checkpoints.store import Checkpoint, Checkpoints
 from otel_ml._checkpoints.trial import TrialCheckpoints
 from otel_ml._checkpoints.trial_store import TrialStore
 from otel_ml._format import layout
+from otel_ml._model.life_cycle import Heartbeat
 from otel_ml._model.nesting import flatten
-from otel_ml._model.records import TRIAL_HEARTBEAT, Event, Record
+from otel_ml._model.records import Record
+from otel_ml._record.extensions import Listener
 from otel_ml._record.run import ActiveRun
+from otel_ml._record.session import Session
 from otel_ml._record.values import whole_step
-from otel_ml._record.writer import Writer
 
 # One being uploaded and one behind it. Each is a whole copy on the local disk.
 MAX_WAITING = 2
@@ -43,23 +45,30 @@ class _Commit:
     error: CheckpointError | None = None
 
 
-class CheckpointManager:
+class CheckpointManager(Listener):
     """Raises ConfigError when it is made. Works whether or not the writer records anything."""
 
-    def __init__(self, store: Checkpoints | str | os.PathLike[str], writer: Writer) -> None:
+    def __init__(self, store: Checkpoints | str | os.PathLike[str], session: Session) -> None:
         self._store = store if isinstance(store, Checkpoints) else Checkpoints(store)
-        self._writer, self._since_ns = writer, time.time_ns()
+        self._writer, self._since_ns = session.writer, time.time_ns()
         self._begin(os.fspath(self._store.uri))
         prepare_storage(self._storage)
         key = hashlib.sha256(os.fsencode(self._storage.uri)).hexdigest()[:8]
-        self._home = writer.directory.absolute() / LOCAL_FOLDER / key
+        self._home = session.options.directory.absolute() / LOCAL_FOLDER / key
         # Started now, because a checkpoint saved by an exit handler could not start it.
         self._queue: queue.SimpleQueue[_Commit | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._work, name="otel_ml-checkpoints", daemon=True)
         self._thread.start()
         self._in_background = True
-        writer.listeners.append(self._on_record)
-        writer.at_close.append(lambda _: self._stop())
+
+    def observe(self, record: Record) -> None:
+        # Our own thread would be silent during a stuck upload, when the age matters most.
+        subject = record.subject if isinstance(record, Heartbeat) else None
+        if subject and (trial := self._trials.get(subject.run)):
+            trial.sample_age()
+
+    def stop(self, deadline: Deadline) -> None:
+        self._stop()
 
     @contextlib.contextmanager
     def checkpoint(
@@ -138,7 +147,7 @@ class CheckpointManager:
     def _trial(self, run: ActiveRun) -> TrialCheckpoints:
         if os.getpid() != self._pid:
             self._begin(self._storage.address)
-        if run.facts.get("unnamed"):
+        if run.info.unnamed:
             self._say_once(
                 f"This trial was given no name, so a restart may not find its checkpoints. Name it "
                 f"with init(trial=...), or resume this one with trial={run.subject.trial!r}."
@@ -234,12 +243,6 @@ class CheckpointManager:
     def _say_once(self, message: str) -> None:
         self._writer.health.warn(message, message)
         self._writer.health.announce()  # With telemetry disabled there is no recorder to do it.
-
-    def _on_record(self, record: Record) -> None:
-        # The commit thread would be silent during a stuck upload, when the age matters most.
-        beat = isinstance(record, Event) and record.name == TRIAL_HEARTBEAT
-        if beat and record.subject and (trial := self._trials.get(record.subject.run)):
-            trial.sample_age()
 
 
 def _check_step(step: object) -> int:

@@ -11,10 +11,35 @@ import pynvml
 from otel_ml._base.health import Health
 from otel_ml._base.timing import Deadline, begin_work
 from otel_ml._collect import devices, gpu, host
-from otel_ml._model.records import Sample
+from otel_ml._model.records import RunKey, Sample
+from otel_ml._record.extensions import Collector
+from otel_ml._record.session import Session
 
 # How long `stop` lets a reading in progress finish.
 _GRACE_S = 0.25
+
+
+class SampleCollector(Collector):
+    """Records a Sampler's readings in a session."""
+
+    def __init__(self, session: Session) -> None:
+        self._writer, self._options = session.writer, session.options
+        self._sampler: Sampler | None = None
+
+    def start(self, subject: RunKey | None) -> None:
+        self._sampler = Sampler(
+            emit=lambda samples: self._writer.sample(samples, subject),
+            on_gpus=self._writer.set_gpus,
+            health=self._writer.health,
+            interval_s=self._options.sample_interval_s,
+            directory=self._options.directory,
+            **self._options.sampler,
+        )
+        self._sampler.start()
+
+    def stop(self, deadline: Deadline) -> None:
+        if self._sampler:
+            self._sampler.stop(deadline)
 
 
 class Sampler:
@@ -112,7 +137,9 @@ class Sampler:
         with self._health.guard("Finding GPUs"):
             gpus = self._find_gpus()
         self._in_driver_since = None
-        for _ in self._rounds() if gpus else ():
+        if not gpus:
+            return
+        for _ in self._rounds():
             for one in gpus:
                 self._in_driver_since = time.monotonic()
                 with self._health.guard("Sampling a GPU"):

@@ -12,16 +12,9 @@ from typing import NamedTuple
 
 from otel_ml._base import limits
 from otel_ml._model.instruments import Instrument, describe
-from otel_ml._model.records import (
-    TRIAL_END,
-    TRIAL_HEARTBEAT,
-    TRIAL_START,
-    Block,
-    Event,
-    Origin,
-    Record,
-    Samples,
-)
+from otel_ml._model.life_cycle import TRIAL_END, TRIAL_HEARTBEAT, TRIAL_START
+from otel_ml._model.records import Block, Event, Origin, Record, Samples
+from otel_ml._record.extensions import Listener
 
 GRACE_S = 60.0  # How long an ended trial stays, so that a scrape sees its last values.
 SILENCE_S = 120.0  # How long anything stays without a sign of life.
@@ -76,7 +69,7 @@ _OWN_SERIES = 3  # Step, last report and running.
 _SIGNS_OF_LIFE = (TRIAL_START, TRIAL_HEARTBEAT, TRIAL_END)
 
 
-class LatestValues:
+class LatestValues(Listener):
     """Bounded: ended and silent trials expire, and series past the limit are counted."""
 
     def __init__(self) -> None:

@@ -11,6 +11,7 @@ from otel_ml._base.timing import yield_gil
 from otel_ml._destinations import aws
 from otel_ml._destinations.latest import LatestValues
 from otel_ml._format import decode, layout, segment, wire
+from otel_ml._format.attributes import unwrap
 from otel_ml._format.layout import Signal
 from otel_ml._model.records import HEALTH
 from otel_ml._ship.destination import Batch, Blocked, Destination
@@ -115,7 +116,7 @@ def _is_health(log: Any) -> bool:
 
 
 def _wanted(attributes: Any, *keys: str) -> dict[str, Any]:
-    return {pair.key: decode.unwrap(pair.value) for pair in attributes if pair.key in keys}
+    return {pair.key: unwrap(pair.value) for pair in attributes if pair.key in keys}
 
 
 def _only(signal: Signal, frame: bytes, keep: list[bool]) -> bytes:

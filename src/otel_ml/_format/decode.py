@@ -1,16 +1,15 @@
 """OTLP export requests to records. Other programs' telemetry becomes events, spans and samples."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
-from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
-from opentelemetry.proto.trace.v1.trace_pb2 import Status
 
-from otel_ml._format import wire
-from otel_ml._model.records import Block, Event, Origin, Record, RunKey, Sample, Samples, Span
+from otel_ml._format import kinds, wire
+from otel_ml._format.attributes import as_dict, unwrap
+from otel_ml._model.records import Event, Origin, Record, RunKey, Sample, Samples
 
 REQUESTS: dict[str, Any] = {
     "logs": ExportLogsServiceRequest,
@@ -23,19 +22,6 @@ _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 
 class NewerFormat(Exception):
     """The data was written by a later otel_ml, and guessing at it could misread it."""
-
-
-def unwrap(value: AnyValue) -> Any:
-    kind = value.WhichOneof("value")
-    if kind == "array_value":
-        return [unwrap(item) for item in value.array_value.values[:]]
-    if kind == "kvlist_value":
-        return as_dict(value.kvlist_value.values)
-    return getattr(value, kind) if kind else None
-
-
-def as_dict(pairs: Iterable[KeyValue]) -> dict[str, Any]:
-    return {pair.key: unwrap(pair.value) for pair in pairs}
 
 
 def groups_of(signal: str, request: Any) -> Any:
@@ -76,10 +62,9 @@ class Decoder:
                 if not origin.writer:
                     yield from _foreign_samples(origin, group)
                 continue
-            convert = _from_log if signal == "logs" else _from_span
             for item in items_of(signal, group):
                 try:
-                    yield convert(origin, item)
+                    yield _decode(signal, origin, item)
                 except _MALFORMED as error:
                     self._malformed(f"a record is malformed ({type(error).__name__}: {error})")
 
@@ -106,36 +91,20 @@ def _take_ours(attributes: dict[str, Any]) -> tuple[RunKey | None, int]:
     return subject, int(attributes.pop(wire.SEQ, -1))
 
 
-def _from_log(origin: Origin, log: Any) -> Record:
-    attributes = as_dict(log.attributes[:])
+def _decode(signal: str, origin: Origin, item: Any) -> Record:
+    attributes = as_dict(item.attributes[:])
     subject, seq = _take_ours(attributes)
-    name, time_ns = log.event_name, log.time_unix_nano or log.observed_time_unix_nano
-    if not origin.writer:
-        details = {
-            "body": unwrap(log.body),
-            "attributes": attributes,
-            "severity": log.severity_text,
-        }
-        return Event(origin, None, time_ns, name or "log", details)
-    if name == wire.BLOCK:
-        if subject is None:
-            raise ValueError("a block names no trial")
-        return Block(origin, subject, *wire.parse_block(log.body), seq=seq)
-    if name == wire.SAMPLES:
-        return Samples(origin, subject, time_ns, wire.parse_samples(log.body), seq)
-    return Event(origin, subject, time_ns, name, dict(unwrap(log.body) or {}), seq)
+    if signal == "logs" and not origin.writer:
+        return _foreign_event(origin, item, attributes)
+    decode = kinds.decoder_for(signal, item.event_name if signal == "logs" else None)
+    record = decode(origin, subject, item, attributes)
+    record.seq = seq
+    return record
 
 
-def _from_span(origin: Origin, span: Any) -> Span:
-    attributes = as_dict(span.attributes)
-    subject, seq = _take_ours(attributes)
-    error = None
-    if span.status.code == Status.STATUS_CODE_ERROR:
-        raised = (as_dict(e.attributes) for e in span.events if e.name == "exception")
-        error = next(raised, {"exception.message": span.status.message})
-    ids = span.trace_id.hex(), span.span_id.hex(), span.parent_span_id.hex() or None
-    times = span.start_time_unix_nano, span.end_time_unix_nano
-    return Span(origin, subject, span.name, *ids, *times, attributes, error, seq)
+def _foreign_event(origin: Origin, log: Any, attributes: dict[str, Any]) -> Event:
+    body = {"body": unwrap(log.body), "attributes": attributes, "severity": log.severity_text}
+    return Event(origin, None, kinds.time_of(log), log.event_name or "log", body)
 
 
 def _foreign_samples(origin: Origin, group: Any) -> Iterator[Samples]:

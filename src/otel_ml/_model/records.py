@@ -6,9 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 # Names of events. `docs/format.md` describes their bodies.
-TRIAL_START = "otel_ml.trial.start"
-TRIAL_HEARTBEAT = "otel_ml.trial.heartbeat"
-TRIAL_END = "otel_ml.trial.end"
 HEALTH = "otel_ml.health"
 ALARM_FIRING = "otel_ml.alarm.firing"
 ALARM_CLEARED = "otel_ml.alarm.cleared"

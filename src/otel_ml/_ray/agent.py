@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import psutil
 
 from otel_ml._format.layout import Signal
 from otel_ml._ray import worker as ray_worker
-from otel_ml._record.writer import Options, Writer
+from otel_ml._record.session import OpenSession, Options
 from otel_ml._ship.backlog import SegmentFile, find_journals, payloads
 from otel_ml._ship.cursor import Cursor, Place
 
@@ -24,24 +25,28 @@ CLOSE_S = 3.0
 class Load(NamedTuple):
     batches: list[tuple[Signal, bytes]]
     more: bool
-    gpus: list[dict[str, str]] | None  # None until they have been found.
+    gpus: Sequence[Mapping[str, str]] | None  # None until they have been found.
     errors: list[str]
 
 
 class Agent:
     """A Ray actor, except on the driver's own node, where it is an ordinary object."""
 
-    def __init__(self, experiment: str, session: str, interval_s: float) -> None:
-        self._spool = ray_worker.spool(session)
-        self._writer = Writer(Options(experiment, ray_worker.own_spool(session)))
-        self._writer.start_sampler(None, interval_s=interval_s, scope="node")
+    def __init__(
+        self, experiment: str, driver_id: str, interval_s: float, open_session: OpenSession
+    ) -> None:
+        self._spool, directory = ray_worker.spool(driver_id), ray_worker.own_spool(driver_id)
+        self._session = open_session(
+            Options(experiment, directory, sample_interval_s=interval_s, sampler={"scope": "node"})
+        )
+        self._session.collect(None)
         self._cursors: dict[Path, Cursor] = {}
         self._offered: dict[tuple[Path, Signal], Place] = {}
 
     def collect(self, last: bool = False) -> Load:
         """What is new. Calling again confirms the load before; with `last`, call while `more`."""
         if last:
-            self._writer.close(CLOSE_S)
+            self._session.close(CLOSE_S)
         journals = find_journals(self._spool)
         self._cursors = {path: self._cursors.get(path) or _cursor(path) for path in journals}
         for (path, signal), place in self._offered.items():
@@ -58,13 +63,13 @@ class Agent:
                 if room > 0:
                     room = self._read(path, file, batches, room)
         more = room <= 0 or (last and bool(self._offered))
-        return Load(batches, more, self._writer.facts.get("gpus"), self._writer.health.errors)
+        return Load(batches, more, self._session.writer.gpus, self._session.health.errors)
 
     def _read(
         self, path: Path, file: SegmentFile, batches: list[tuple[Signal, bytes]], room: int
     ) -> int:
         def damaged(offset: int, why: str) -> None:
-            self._writer.health.fail(file.path, f"{file.path} is damaged at byte {offset}: {why}.")
+            self._session.health.fail(file.path, f"{file.path} is damaged at byte {offset}: {why}.")
 
         start = self._cursors[path].places[file.signal]
         for payload, place in payloads(file, start, BATCH_BYTES, damaged):
@@ -77,7 +82,7 @@ class Agent:
     def _tidy(self, path: Path, files: list[SegmentFile], last: bool) -> None:
         """Remove a journal that the driver has whole, once nothing more can be written to it."""
         home = self._spool / path.relative_to(self._spool).parts[0]
-        if path == self._writer.folder:
+        if path == self._session.folder:
             done = last
         elif home.name.isdecimal() and not psutil.pid_exists(int(home.name)):
             # Listed again: the process may have written its last lines since the first listing.

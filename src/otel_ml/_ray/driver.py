@@ -1,4 +1,4 @@
-"""One `fit()`: the driver's writer, and the threads that watch the cluster and its nodes."""
+"""One `fit()`: the driver's session, and the threads that watch the cluster and its nodes."""
 
 import collections
 import contextlib
@@ -25,11 +25,12 @@ from otel_ml._ray import internals
 from otel_ml._ray import storage as _storage
 from otel_ml._ray.fleet import Fleet
 from otel_ml._ray.relay import Relay
+from otel_ml._ray.settings import Settings
 from otel_ml._ray.status import ClusterMonitor
 from otel_ml._record import exits
-from otel_ml._record.run import ActiveRun, new_span_id
-from otel_ml._record.writer import Options, Writer
-from otel_ml.integrations.ray._options import Settings
+from otel_ml._record.intake import new_span_id
+from otel_ml._record.run import ActiveRun
+from otel_ml._record.session import OpenSession, Options, Session
 
 POLL_S = 5.0  # When sampling is switched off: the agents still follow the nodes.
 UPLOAD_S = 30.0
@@ -42,32 +43,31 @@ class Driver:
     Only `flush` and `close` wait for anything.
     """
 
-    def __init__(self, settings: Settings, storage: internals.RayStorage, controls: Any) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        storage: internals.RayStorage,
+        *,
+        controls: Any,
+        open_session: OpenSession,
+    ) -> None:
         self.id, self.span_id, self._start_ns = os.urandom(8).hex(), new_span_id(), time.time_ns()
         self.at_close: list[Callable[[], None]] = []
         self.at_poll: list[Callable[[], None]] = []
-        self._settings, self._storage = settings, storage
+        self._settings, self._storage, self._open_session = settings, storage, open_session
         self._chores: collections.deque[Callable[[], None]] = collections.deque()
         self._flushes: list[tuple[threading.Event, Deadline]] = []
         self._probes: dict[Any, ActiveRun] = {}
-        self._placed: dict[
-            ActiveRun, str
-        ] = {}  # The node of each attempt, until its end has been seen.
+        # The node of each attempt, until its end has been seen.
+        self._placed: dict[ActiveRun, str] = {}
         self._gpu_ids: dict[ActiveRun, tuple[str, list[str], float]] = {}
         self._closing, self._deadline = threading.Event(), Deadline(0)
         self._threads: list[threading.Thread] = []
         self._upload: _storage.Upload | None = None
-        self.writer = self._open_writer()
-        if self.writer.state == "open" and settings.alarms:
-            from otel_ml._alarms import live
-
-            try:
-                live.attach(settings.alarms, self.writer, controls=controls, flush=self.flush)
-            except BaseException:
-                self.writer.close(0)
-                raise
+        self.session = self._open(controls)
+        self.writer = self.session.writer
         self._cancel_exit = exits.call_at_exit(self.close)
-        if self.writer.state == "open" and ray.is_initialized():
+        if self.session.is_open and ray.is_initialized():
             with self.guard("Starting to watch the cluster"):
                 self._watch()
 
@@ -97,7 +97,7 @@ class Driver:
         deadline, fetched = Deadline(timeout_s), threading.Event()
         self._flushes.append((fetched, Deadline(timeout_s / 2)))
         done = not self._threads or self._closing.is_set() or fetched.wait(timeout_s / 2)
-        done = self.writer.flush(deadline.remaining_s) and done
+        done = self.session.flush(deadline.remaining_s) and done
         return self._upload_within(deadline) and done
 
     def close(self) -> None:
@@ -119,7 +119,7 @@ class Driver:
         attributes = {"storage_path": _storage.uri(self._storage.filesystem, self._storage.path)}
         times = (self._start_ns, time.time_ns())
         self.writer.span("experiment", None, *times, attributes, span_id=self.span_id)
-        self.writer.close(deadline.remaining_s)
+        self.session.close(deadline.remaining_s)
         self._upload_within(deadline)
 
     def _upload_within(self, deadline: Deadline) -> bool:
@@ -131,7 +131,7 @@ class Driver:
             self._upload.fail("it did not finish in time")
         return self._upload.complete and not copying.is_alive()
 
-    def _open_writer(self) -> Writer:
+    def _open(self, controls: Any) -> Session:
         settings, storage = self._settings, self._storage
         experiment = settings.experiment or storage.name
         # The same after `Tuner.restore`, with no state to lose.
@@ -140,28 +140,38 @@ class Driver:
         remote = settings.directory is None and not _storage.is_local(storage.filesystem)
         directory = settings.directory or Path(storage.path, DEFAULT_DIRECTORY)
         directory = self._scratch() if remote else directory
-        options = Options(experiment, directory, settings.send_to, max_disk_mb=settings.max_disk_mb)
+        options = Options(
+            experiment,
+            directory,
+            settings.send_to,
+            max_disk_mb=settings.max_disk_mb,
+            trace_id=trace_id,
+            alarms=settings.alarms,
+            alarm_controls=controls,
+            alarm_flush=self.flush,
+        )
         try:
-            writer = Writer(options, trace_id=trace_id)
+            session = self._open_session(options)
         except ConfigError as error:
             # Things have changed since the callback was made, and Ray must not pay for it.
             usable = [target for target in settings.send_to if _is_usable(target)]
             where = self._scratch() if usable == settings.send_to else options.directory
             options = dataclasses.replace(options, directory=where, send_to=usable)
-            writer = Writer(options, trace_id=trace_id)
-            writer.health.fail("ray:setup", f"{error} Recording to {where} goes on without it.")
-        if remote and writer.state == "open":
-            self._upload = _storage.Upload(writer.directory, storage, writer.health)
-        return writer
+            session = self._open_session(options)
+            session.health.fail("ray:setup", f"{error} Recording to {where} goes on without it.")
+        if remote and session.is_open:
+            self._upload = _storage.Upload(options.directory, storage, session.health)
+        return session
 
     def _scratch(self) -> Path:
         return Path(internals.session_folder(), "otel-ml", self.id, "driver")
 
     def _watch(self) -> None:
         self.publish()
-        self._relay = Relay(self.writer)
+        self._relay = Relay(self.session)
         self._monitor = ClusterMonitor(self.writer, self._settings.status_interval_s)
-        agent_args = (self.writer.origin.experiment, self.id, self._settings.sample_interval_s)
+        experiment, interval_s = self.writer.origin.experiment, self._settings.sample_interval_s
+        agent_args = (experiment, self.id, interval_s, self._open_session)
         self._fleet = Fleet(agent_args, self.writer.health, self._relay.receive)
         loops = {"nodes": self._follow_nodes, "cluster": self._follow_cluster}
         loops["storage"] = self._follow_storage
@@ -239,8 +249,12 @@ class Driver:
                 continue
             node, ids = where["node_id"], where["gpu_ids"]
             more = {"node_id": node, "node_ip": where["node_ip"], "gpu_ids": ids}
-            facts = {name: where[name] for name in ("launch", "host", "pid")}
-            run.announce(**facts, attributes={**run.facts["attributes"], **clean(more)})
+            run.update(
+                launch=where["launch"],
+                host=where["host"],
+                pid=where["pid"],
+                attributes={**run.info.attributes, **clean(more)},
+            )
             self._placed[run] = node
             if ids and self._settings.sample_interval_s:
                 self._gpu_ids[run] = (node, ids, time.monotonic() + GPUS_AWAITED_S)
@@ -250,7 +264,7 @@ class Driver:
         for run, (node, ids, until) in list(self._gpu_ids.items()):
             if cards := self._fleet.gpus.get(node):
                 held = (c for c in cards for id in ids if id == c["index"] or _names(id, c["uuid"]))
-                run.announce(gpus=list(held))
+                run.update(gpus=list(held))
             if cards or time.monotonic() > until:
                 del self._gpu_ids[run]
 

@@ -1,7 +1,7 @@
 """The agents of the nodes that have work. Used by one thread."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from otel_ml._base.health import Health
 from otel_ml._base.timing import Deadline
 from otel_ml._format.layout import Signal
 from otel_ml._ray.agent import Agent, Load
+from otel_ml._record.session import OpenSession
 
 # Ray counts a node with any actor as busy, so an agent must leave for its node to become idle.
 LINGER_S = 10.0
@@ -35,11 +36,11 @@ class Fleet:
 
     def __init__(
         self,
-        agent_args: tuple[str, str, float],
+        agent_args: tuple[str, str, float, OpenSession],
         health: Health,
         receive: Callable[[Signal, bytes], None],
     ) -> None:
-        self.gpus: dict[str, list[dict[str, str]]] = {}
+        self.gpus: dict[str, Sequence[Mapping[str, str]]] = {}
         self._args, self._health, self._receive = agent_args, health, receive
         self._here = ray.get_runtime_context().get_node_id()
         self._local = Agent(*agent_args)

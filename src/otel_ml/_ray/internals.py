@@ -148,7 +148,7 @@ class WorkerContext(NamedTuple):
     world_size: int = 1
 
 
-def seat() -> WorkerContext | None:
+def worker_context() -> WorkerContext | None:
     """None unless this process is a Tune trainable or a Train worker."""
     context = getattr(
         sys.modules.get("ray.train.v2._internal.execution.context"), "_train_context", None

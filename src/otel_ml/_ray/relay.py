@@ -1,38 +1,31 @@
 """The driver's copy of the nodes' journals."""
 
-import threading
-
 from otel_ml._format import decode
 from otel_ml._format.layout import Signal
-from otel_ml._model.records import Record
 from otel_ml._record.journal import Journal, RecordCounts
-from otel_ml._record.writer import Writer
+from otel_ml._record.session import Session
 
 FOLDER = "nodes"
 
 
 class Relay:
-    """Keeps batches as they came, in one journal under the writer's, whose shippers send it too.
+    """Keeps batches as they came, in one journal under the session's, whose shippers send it too.
 
-    Make it once the writer has all its listeners: alarms and latest values hear the nodes as well.
+    The session's listeners hear the nodes as well.
     """
 
-    def __init__(self, writer: Writer) -> None:
-        self._health = writer.health
-        quota = writer.options.max_disk_mb * 1e6
-        self._journal = Journal(writer.folder / FOLDER, writer.health, quota)
-        self._listeners, self._lock = list(writer.listeners), threading.Lock()
-        if self._listeners:
-            # Listeners expect one thread at a time.
-            writer.listeners[:] = [self._tell]
+    def __init__(self, session: Session) -> None:
+        self._session, quota = session, session.options.max_disk_mb * 1e6
+        self._journal = Journal(session.folder / FOLDER, session.health, quota)
 
     def receive(self, signal: Signal, payload: bytes) -> None:
         if self._journal.has_room():
             self._journal.append(signal, payload, RecordCounts(0, 1))
         else:
-            self._health.drop("other_records")
-        for record in decode.Decoder().parse(signal, payload) if self._listeners else ():
-            self._tell(record)
+            self._session.health.drop("other_records")
+        if self._session.listeners:
+            for record in decode.Decoder().parse(signal, payload):
+                self._session.tell(record)
 
     def tend(self) -> None:
         self._journal.notice_deletion()
@@ -40,9 +33,3 @@ class Relay:
 
     def close(self) -> None:
         self._journal.close()
-
-    def _tell(self, record: Record) -> None:
-        with self._lock:
-            for listener in self._listeners:
-                with self._health.guard("A listener"):
-                    listener(record)

@@ -124,4 +124,4 @@ def _announce(run: ActiveRun, what: str, time_ns: int, body: dict[str, Any]) -> 
     event = Event(
         run.writer.origin, run.subject, time_ns, f"otel_ml.checkpoint.{what}", clean(body)
     )
-    run.writer.submit(event, always=True)
+    run.writer.submit(event)

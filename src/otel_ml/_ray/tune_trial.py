@@ -6,24 +6,27 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from otel_ml._model.life_cycle import Ending
 from otel_ml._model.params import clean
 from otel_ml._model.records import RunKey
+from otel_ml._model.run_info import RunInfo
 from otel_ml._ray import internals, results, storage
 from otel_ml._ray.driver import Driver
-from otel_ml._record.run import ActiveRun, Ending, new_span_id
+from otel_ml._record.intake import new_span_id
+from otel_ml._record.run import ActiveRun
 from otel_ml._record.values import whole_step
 
 
 class TrialLife:
     """Used on Tune's thread. Most changes have no hook, and are found by `poll`."""
 
-    def __init__(self, session: Driver, trial: Any, modes: Mapping[str, str]) -> None:
+    def __init__(self, driver: Driver, trial: Any, modes: Mapping[str, str]) -> None:
         self.trial, self.ended = trial, False
         self.run: ActiveRun | None = None  # The attempt in progress.
         self.cut_short: str | None = None
         self.stop_reason: str | None = None  # An alarm's.
-        self.checkpoints = results.RayCheckpoints(session.later)
-        self._session, self._writer, self._modes = session, session.writer, clean(modes)
+        self.checkpoints = results.RayCheckpoints(driver.later)
+        self._driver, self._writer, self._modes = driver, driver.writer, clean(modes)
         self._subject, self._span_id = RunKey(str(trial.trial_id), "", 0), new_span_id()
         self._start_ns = self._result_ns = time.time_ns()
         self._waiting: tuple[str, int] | None = None
@@ -111,7 +114,7 @@ class TrialLife:
         self._end_attempt(status, reason, error)
         self._wait_as(None)
         about = {"otel_ml.status": status, **({"reason": reason} if reason else {})}
-        ids: dict[str, Any] = {"span_id": self._span_id, "parent_id": self._session.span_id}
+        ids: dict[str, Any] = {"span_id": self._span_id, "parent_id": self._driver.span_id}
         times = (self._start_ns, time.time_ns())
         self._writer.span("trial", self._subject, *times, about, error=error, **ids)
 
@@ -123,13 +126,15 @@ class TrialLife:
             attributes["storage_path"] = self._uri(trial.path)
         if (checkpoint := trial.checkpoint) is not None:
             attributes["restored_from"] = storage.uri(checkpoint.filesystem, checkpoint.path)
-        facts = {"params": clean(trial.config), "attributes": clean(attributes)}
-        facts |= {"modes": self._modes}
+        info = RunInfo(
+            params=clean(trial.config),
+            attributes=clean(attributes),
+            modes=self._modes,
+            host="unknown",  # Or readers would show the driver's.
+            purpose="training",
+        )
         self.run = self._latest = self._writer.start_run(
-            self._subject.trial,
-            {**facts, "host": "unknown"},  # Or readers would show the driver's.
-            parent_id=self._span_id,
-            span_name="attempt",
+            self._subject.trial, info, parent_id=self._span_id, span_name="attempt"
         )
         return self.run
 
@@ -150,8 +155,8 @@ class TrialLife:
         if files:
             name = os.path.basename(max(files))
             tensorboard = clean({"tensorboard": self._uri(f"{self.trial.path}/{name}")})
-            run.announce(attributes={**run.facts["attributes"], **tensorboard})
-        self._session.locate(run, probe)
+            run.update(attributes={**run.info.attributes, **tensorboard})
+        self._driver.locate(run, probe)
 
     def _restored(self) -> None:
         checkpoint, self._restoring = self._restoring, None

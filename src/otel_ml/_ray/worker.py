@@ -10,15 +10,16 @@ from typing import Any
 
 from otel_ml._base.health import log
 from otel_ml._base.settings import DEFAULT_DIRECTORY
+from otel_ml._model.run_info import RunInfo
 from otel_ml._ray import internals
-from otel_ml._record.writer import live_writers
+from otel_ml._record.session import live_sessions
 
 LAST_FLUSH_S = 3.0
 
 
 @dataclass(frozen=True)
 class Membership:
-    """Defaults for `init`. Its arguments come first; so do the variables, unless it is a guest."""
+    """Defaults for `init`. Its arguments come first, and outside a worker so do the variables."""
 
     experiment: str | None = None
     trial: str | None = None
@@ -28,15 +29,15 @@ class Membership:
     send_to: Sequence[Any] | None = None
     trace_id: str | None = None
     parent_id: str | None = None
-    facts: dict[str, Any] = field(default_factory=dict)  # Added to the run's start event.
+    info: RunInfo = field(default_factory=RunInfo)
     sampler: dict[str, Any] = field(default_factory=dict)  # Arguments of the Sampler.
 
 
 def membership() -> Membership | None:
     """None outside Tune and Train. Asks Ray one bounded question, and never raises."""
     try:
-        seat = internals.seat()
-        return _join(seat) if seat else None
+        worker = internals.worker_context()
+        return _join(worker) if worker else None
     except Exception as error:
         log.warning("otel_ml: cannot join the Ray trial, so this records on its own: %r", error)
         return None
@@ -45,9 +46,16 @@ def membership() -> Membership | None:
 def plan_of_trial() -> dict[str, Any] | None:
     """Inside a Tune trial that is being recorded: a plan by which other processes join it."""
     with contextlib.suppress(Exception):
-        if (seat := internals.seat()) and (plan := internals.get_plan(seat.storage.path)):
-            span_id = seat.notes.get("parent_id") or plan["span_id"]
-            return {**plan, "trial": seat.trial, "launch": seat.notes["launch"], "span_id": span_id}
+        if (worker := internals.worker_context()) and (
+            plan := internals.get_plan(worker.storage.path)
+        ):
+            span_id = worker.notes.get("parent_id") or plan["span_id"]
+            return {
+                **plan,
+                "trial": worker.trial,
+                "launch": worker.notes["launch"],
+                "span_id": span_id,
+            }
     return None
 
 
@@ -63,47 +71,45 @@ def own_spool(session: str) -> Path:
 
 def flush_writers() -> None:
     """For a process that Ray is about to end without warning."""
-    for writer in live_writers():
-        writer.flush(LAST_FLUSH_S)
+    for session in live_sessions():
+        session.flush(LAST_FLUSH_S)
 
 
 def ask_to_stop(reason: str) -> None:
-    for writer in live_writers():
-        for run in list(writer.runs.values()):
-            run.stop_reason = reason
+    for session in live_sessions():
+        session.writer.ask_to_stop(reason)
 
 
-def _join(seat: internals.WorkerContext) -> Membership:
+def _join(worker: internals.WorkerContext) -> Membership:
     context = sys.modules["ray"].get_runtime_context()
-    plan: Mapping[str, Any] = internals.get_plan(seat.storage.path) or {}
-    launch = plan.get("launch") or seat.notes["launch"]
+    plan: Mapping[str, Any] = internals.get_plan(worker.storage.path) or {}
+    launch = plan.get("launch") or worker.notes["launch"]
     _close_earlier_attempts(launch)
     internals.around_cleanup(flush_writers)
 
-    facts = {"launch": launch, "ray": True, "attributes": {"node_id": context.get_node_id()}}
+    info = RunInfo(launch=launch, under_ray=True, attributes={"node_id": context.get_node_id()})
     # Train may show a worker all of its node's GPUs, and not only those that it was given.
     sampler: dict[str, Any] = {"gpu_ids": context.get_accelerator_ids().get("GPU", [])}
-    who = (plan.get("trial") or seat.trial, seat.rank, seat.world_size)
+    who = (plan.get("trial") or worker.trial, worker.rank, worker.world_size)
     if not plan:
-        local = seat.storage.filesystem.type_name == "local"
-        directory = f"{seat.storage.path}/{DEFAULT_DIRECTORY}" if local else None
-        return Membership(seat.storage.name, *who, directory, facts=facts, sampler=sampler)
+        local = worker.storage.filesystem.type_name == "local"
+        directory = f"{worker.storage.path}/{DEFAULT_DIRECTORY}" if local else None
+        return Membership(worker.storage.name, *who, directory, info=info, sampler=sampler)
     return Membership(
         plan["experiment"],
         *who,
         directory=str(own_spool(plan["session"])),
         send_to=(),
         trace_id=plan["trace_id"],
-        parent_id=seat.notes.get("parent_id")
-        or plan.get("parents", {}).get(str(seat.rank), plan["span_id"]),
-        facts={**facts, "guest": True},
+        parent_id=worker.notes.get("parent_id")
+        or plan.get("parents", {}).get(str(worker.rank), plan["span_id"]),
+        info=info.changed(is_worker=True),
         sampler={**sampler, "scope": "process"},
     )
 
 
 def _close_earlier_attempts(launch: str) -> None:
     """A reused actor would otherwise keep the threads of every context that was not closed."""
-    for writer in live_writers():
-        facts = [run.facts for run in list(writer.runs.values())]
-        if any(one.get("ray") and one["launch"] != launch for one in facts):
-            writer.close(LAST_FLUSH_S)
+    for session in live_sessions():
+        if any(run.info.under_ray and run.info.launch != launch for run in session.writer.runs):
+            session.close(LAST_FLUSH_S)

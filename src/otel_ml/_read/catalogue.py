@@ -3,7 +3,8 @@
 from collections.abc import Hashable, Iterable
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from otel_ml._model.records import TRIAL_END, TRIAL_START, Event, Record
+from otel_ml._model.life_cycle import TRIAL_END, TRIAL_START
+from otel_ml._model.records import Event, Record
 from otel_ml._read.arrow import strict
 
 _Item = TypeVar("_Item", bound=Hashable)

@@ -8,7 +8,8 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from otel_ml._model.records import TRIAL_HEARTBEAT, Block, Event, Record, Samples, Span
+from otel_ml._model.life_cycle import TRIAL_HEARTBEAT
+from otel_ml._model.records import Block, Event, Record, Samples, Span
 from otel_ml._read import arrow, series
 from otel_ml._read.arrow import INT, TEXT, Array, Columns
 from otel_ml._read.catalogue import Catalogue

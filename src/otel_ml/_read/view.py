@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from otel_ml._model.records import TRIAL_START
+from otel_ml._model.life_cycle import TRIAL_START
 from otel_ml._read import arrow, attempts, curves, guests, series
 from otel_ml._read.arrow import FLOAT, INT, TEXT, TIME, Array, Columns, json_text
 from otel_ml._read.attempts import Trials

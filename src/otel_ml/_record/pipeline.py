@@ -19,15 +19,14 @@ from opentelemetry.sdk.logs.export import (
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
-from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
 
 from otel_ml._base.health import Health
 from otel_ml._base.timing import yield_gil
-from otel_ml._format import layout, wire
+from otel_ml._format import kinds, layout, wire
 from otel_ml._format.layout import Signal
 from otel_ml._format.log_encoder import LogEncoder
 from otel_ml._model.params import clean
-from otel_ml._model.records import Block, Event, Origin, Record, Samples, Span
+from otel_ml._model.records import Origin, Record
 from otel_ml._record.journal import Journal, RecordCounts
 from otel_ml._version import __version__
 
@@ -48,6 +47,7 @@ _BATCHING: dict[str, Any] = {
 }
 # A batch is encoded in one go with the GIL held. This much work takes under half a millisecond.
 _BATCH_WORK = 200
+_RECORD_WORK = 25  # For the envelope of any record.
 
 
 def new_origin(experiment: str, writer: str | None = None) -> Origin:
@@ -90,13 +90,15 @@ class Pipeline:
         attributes: dict[str, Any] = {wire.SEQ: record.seq}
         if record.subject:
             attributes.update(zip((wire.TRIAL, wire.RUN, wire.RANK), record.subject, strict=True))
-        if isinstance(record, Span):
-            self._spans.on_end(self._span(record, attributes))
+        kind = kinds.kind_of(record)
+        if kind.signal == "traces":
+            self._spans.on_end(self._span(kind.encode(record), attributes))
             self._has_spans = True
         else:
-            self._sink.blocks += [record.size] if isinstance(record, Block) else []
-            self._logs.on_emit(self._log(record, attributes))
-        self._work += _work(record)
+            self._logs.on_emit(self._log(record, kind.encode(record), attributes))
+            if values := kind.values(record):
+                self._sink.blocks.append(values)
+        self._work += _RECORD_WORK + kind.work(record)
         if self._work >= _BATCH_WORK:
             self.flush()
 
@@ -118,53 +120,22 @@ class Pipeline:
         self._logs.shutdown()  # type: ignore[no-untyped-call,unused-ignore]
         self._spans.shutdown()  # type: ignore[no-untyped-call,unused-ignore]
 
-    def _log(self, record: Block | Samples | Event, ours: dict[str, Any]) -> ReadWriteLogRecord:
-        body: Any
-        if isinstance(record, Block):
-            name, body = wire.BLOCK, wire.block_body(record)
-        elif isinstance(record, Samples):
-            name, body = wire.SAMPLES, wire.samples_body(record.samples)
-        else:
-            name, body = record.name, record.body
+    def _log(self, record: Record, body: Any, ours: dict[str, Any]) -> ReadWriteLogRecord:
         log = LogRecord(
             timestamp=record.time_ns,
             observed_timestamp=record.time_ns,
             context=Context(),
             body=body,
             attributes=ours,
-            event_name=name,
+            event_name=kinds.event_name_of(record),
         )
         return ReadWriteLogRecord(log, self._resource, _SCOPE, _NO_LIMITS)
 
-    def _span(self, span: Span, ours: dict[str, Any]) -> sdk_trace.ReadableSpan:
-        def context(span_id: str) -> SpanContext:
-            sampled = TraceFlags(TraceFlags.SAMPLED)
-            return SpanContext(int(span.trace_id, 16), int(span_id, 16), False, sampled)
-
-        status, events = Status(), []
-        if span.error:
-            status = Status(StatusCode.ERROR, span.error.get("exception.message"))
-            events.append(sdk_trace.Event("exception", span.error, span.end_ns))
+    def _span(self, arguments: dict[str, Any], ours: dict[str, Any]) -> sdk_trace.ReadableSpan:
+        arguments["attributes"].update(ours)
         return sdk_trace.ReadableSpan(
-            name=span.name,
-            context=context(span.span_id),
-            parent=context(span.parent_id) if span.parent_id else None,
-            resource=self._resource,
-            attributes={**span.attributes, **ours},
-            events=events,
-            status=status,
-            start_time=span.start_ns,
-            end_time=span.end_ns,
-            instrumentation_scope=_SCOPE,
+            **arguments, resource=self._resource, instrumentation_scope=_SCOPE
         )
-
-
-def _work(record: Record) -> int:
-    """Roughly the number of OTLP values that encoding a record makes."""
-    if isinstance(record, Block):
-        size = record.size
-        return 25 + (size + 2 * len(record.steps) if size <= wire.PLAIN_VALUES else size // 128)
-    return 25 + (3 * len(record.samples) if isinstance(record, Samples) else 25)
 
 
 class _Sink:

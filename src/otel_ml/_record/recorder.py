@@ -8,13 +8,15 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from otel_ml._base.health import Health
 from otel_ml._base.timing import begin_work, yield_gil
-from otel_ml._model.records import TRIAL_END, TRIAL_START, Block, Event, Origin, Record, RunKey
+from otel_ml._format.kinds import kind_of
+from otel_ml._model.life_cycle import RunEnd, RunStart, RunUpdate
+from otel_ml._model.records import Event, Record, RunKey
 from otel_ml._record.blocks import BlockBuilder
-from otel_ml._record.inbox import RECORD_WEIGHT, Inbox, Report
+from otel_ml._record.inbox import RECORD_WEIGHT, Report
 from otel_ml._record.journal import Journal
 from otel_ml._record.pipeline import Pipeline
+from otel_ml._record.writer import Writer
 
 # Each tick starts with cold caches. Half of the 250 ms that a kill may lose is left for the work.
 TICK_S = 0.125
@@ -26,32 +28,30 @@ SLICE_REPORTS = 128
 POLITE_S = 0.04
 EARLY_TIMERS = 1000
 
-Listener = Callable[[Record], None]
-
 
 class Recorder:
+    """Calls `tell` with each record, and `each_tick` at the start of each tick."""
+
     def __init__(
         self,
-        origin: Origin,
-        inbox: Inbox,
+        writer: Writer,
         journal: Journal,
-        health: Health,
         *,
-        listeners: list[Listener],
+        tell: Callable[[Record], None],
         each_tick: Callable[[], None],
-        is_open: Callable[[RunKey], bool],
     ) -> None:
         self.finished = threading.Event()
-        self._inbox, self._journal, self._health = inbox, journal, health
-        self._listeners, self._each_tick, self._is_open = listeners, each_tick, is_open
-        self._origin = origin
-        self._builder = BlockBuilder(origin, health)
-        self._pipeline = Pipeline(origin, journal, health)
+        self._inbox, self._journal, self._health = writer.inbox, journal, writer.health
+        self._tell, self._each_tick, self._is_open = tell, each_tick, writer.is_open
+        self._origin = writer.origin
+        self._builder = BlockBuilder(self._origin, self._health)
+        self._pipeline = Pipeline(self._origin, journal, self._health)
         self._early: dict[RunKey, list[Report]] = {}
         self._flushes: collections.deque[threading.Event] = collections.deque()
         self._wake = threading.Event()
         self._stopping = False
-        self._starts: dict[RunKey, Event] = {}  # Of the runs that have not ended.
+        self._starts: dict[RunKey, RunStart] = {}  # Of the runs that have not ended.
+        self._unwritten: dict[RunKey, RunUpdate] = {}  # Kept off the disk by the quota.
         self._generation = 0
         self._thread = threading.Thread(target=self._run, name="otel_ml-recorder", daemon=True)
         self._thread.start()
@@ -93,8 +93,9 @@ class Recorder:
         self._each_tick()
         self._collect_from_devices()
         self._drain()
-        for subject in list(self._early) if awaited else ():
-            self._release_timers(subject, 0)
+        if awaited:
+            for subject in list(self._early):
+                self._release_timers(subject, 0)
         self._seal()
         self._pipeline.flush()
         self._journal.catch_up(now=awaited)
@@ -136,13 +137,17 @@ class Recorder:
 
     def _take_record(self, record: Record) -> None:
         self._free(RECORD_WEIGHT)
-        if isinstance(record, Event):
-            if record.name == TRIAL_END and record.subject:
-                self._release_timers(record.subject, 0)
-                self._starts.pop(record.subject, None)
-            elif record.name == TRIAL_START and record.subject and self._is_open(record.subject):
+        if isinstance(record, RunEnd) and record.subject:
+            self._release_timers(record.subject, 0)
+            self._starts.pop(record.subject, None)
+            if update := self._unwritten.pop(record.subject, None):
+                self._store(update)
+        elif isinstance(record, RunStart) and record.subject:
+            self._unwritten.pop(record.subject, None)
+            if self._is_open(record.subject):
                 self._starts[record.subject] = record
-            self._seal()
+        if isinstance(record, Event):
+            self._seal()  # An event keeps its place among the reports.
         self._write(record)
 
     def _place_timers(self, report: Report) -> None:
@@ -195,19 +200,22 @@ class Recorder:
             self._write(block)
 
     def _write(self, record: Record) -> None:
-        # Events are few and small, and without them a trial would never be seen to end.
-        if isinstance(record, Event) or self._journal.has_room():
-            self._repeat_lost_starts()
-            record.origin = self._origin  # A forked child may have made it before it had its own.
-            self._pipeline.write(record)
-        elif isinstance(record, Block):
-            self._health.drop("quota", record.size)
+        kind = kind_of(record)
+        if kind.life_cycle or self._journal.has_room():
+            self._store(record)
+        elif values := kind.values(record):
+            self._health.drop("quota", values)
         else:
             self._health.drop("other_records")
-        for listener in self._listeners:
-            with self._health.guard("A listener"):
-                listener(record)
+            if isinstance(record, RunUpdate) and record.subject:
+                self._unwritten[record.subject] = record
+        self._tell(record)
         yield_gil()
+
+    def _store(self, record: Record) -> None:
+        self._repeat_lost_starts()
+        record.origin = self._origin  # A forked child may have made it before it had its own.
+        self._pipeline.write(record)
 
     def _repeat_lost_starts(self) -> None:
         """A deleted segment may have held the only record of a run's parameters."""

@@ -1,53 +1,50 @@
 """One process's part in one attempt of a trial."""
 
-import os
 import time
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from otel_ml._base import limits
-from otel_ml._model.records import TRIAL_END, TRIAL_START, Event, RunKey, Span
+from otel_ml._model.life_cycle import Ending, RunEnd, RunSpan, RunStart, RunUpdate
+from otel_ml._model.records import RunKey
+from otel_ml._model.run_info import RunInfo
+from otel_ml._record.intake import Intake
 from otel_ml._record.values import FlatReport, whole_step
-
-if TYPE_CHECKING:
-    from otel_ml._record.writer import Writer
-
-Ending = Literal["finished", "stopped", "failed"]
-
-
-def new_span_id() -> str:
-    # Not `random`: that would shift the user's seeded sequence, and repeat across ranks.
-    return os.urandom(8).hex()
 
 
 class ActiveRun:
     """Made by `Writer.start_run`. Its id is also the id of its span. No method blocks or raises.
 
-    `facts` is the body of the start event; `docs/format.md` lists its keys.
+    `release` takes it off its writer's open runs, and returns whether it was among them.
     """
 
     def __init__(
         self,
-        writer: "Writer",
+        writer: Intake,
         subject: RunKey,
-        facts: dict[str, Any],
+        info: RunInfo,
         *,
         start_ns: int,
         parent_id: str | None,
         span_name: str,
+        release: Callable[[], bool],
     ) -> None:
-        self.writer, self.subject, self.facts, self.start_ns = writer, subject, facts, start_ns
+        self.writer, self.subject, self.info, self.start_ns = writer, subject, info, start_ns
         self.next_step: int | None = None
         self.stop_reason: str | None = None  # Set to ask the loop to stop.
         self.ended = False
-        self._parent_id, self._span_name = parent_id, span_name
+        self._parent_id, self._span_name, self._release = parent_id, span_name, release
+        self._update_dropped = False
 
-    def announce(self, **changes: Any) -> None:
-        """Write the start event, or write it again with changed facts: readers take the last."""
-        self.facts = {**self.facts, **changes}
-        facts = {**self.writer.facts, **self.facts}
-        event = Event(self.writer.origin, self.subject, self.start_ns, TRIAL_START, facts)
-        self.writer.submit(event, always=True)
+    def announce(self) -> None:
+        """Write the start event, whatever the limits."""
+        self.writer.submit(RunStart.of(self.writer.origin, self.subject, self.start_ns, self.info))
+
+    def update(self, **changes: Any) -> None:
+        """Change fields of its info. If the queue is full, the change is written at the end."""
+        self.info = self.info.changed(**changes)
+        update = RunUpdate.of(self.writer.origin, self.subject, self.start_ns, self.info)
+        self._update_dropped = not self.writer.submit(update)
 
     def report(
         self, values: object, step: Any = None, group: Any = None, time_ns: int | None = None
@@ -73,18 +70,18 @@ class ActiveRun:
             report = (self.subject, time.time_ns(), self.next_step, "time", {phase: seconds})
             self.writer.inbox.items.append(report)
 
-    def _put(self, snapshot: FlatReport, step: int, group: Any, time_ns: int) -> None:
-        writer, count = self.writer, len(snapshot.ready) + len(snapshot.pending)
+    def _put(self, report: FlatReport, step: int, group: Any, time_ns: int) -> None:
+        writer, count = self.writer, len(report.ready) + len(report.pending)
         admitted = writer.admit(count, ended=self.ended)
-        writer.refused += snapshot.skipped
+        writer.refused += report.skipped
         if admitted:
             head = (self.subject, time_ns, step, None if group is None else str(group))
-            if snapshot.ready:
-                writer.inbox.items.append((*head, snapshot.ready))
-            if snapshot.pending:
-                writer.inbox.on_device.append((*head, snapshot.pending))
+            if report.ready:
+                writer.inbox.items.append((*head, report.ready))
+            if report.pending:
+                writer.inbox.on_device.append((*head, report.pending))
         else:
-            for pending in snapshot.pending.values():
+            for pending in report.pending.values():
                 pending.abandon()
 
     def end(
@@ -99,12 +96,23 @@ class ActiveRun:
         self.ended = True
         writer = self.writer
         # A forked child has no runs of its own, and so never ends its parent's.
-        if writer.runs.pop(self.subject.run, None) is None:
+        if not self._release():
             return
-        end_ns = time_ns or time.time_ns()
-        body = {"status": status, "reason": reason or self.stop_reason, "error": error}
-        writer.submit(Event(writer.origin, self.subject, end_ns, TRIAL_END, body), always=True)
-        ids = (writer.trace_id, self.subject.run, self._parent_id)
-        times, attributes = (self.start_ns, end_ns), {"otel_ml.status": status}
-        span = Span(writer.origin, self.subject, self._span_name, *ids, *times, attributes, error)
-        writer.submit(span, always=True)
+        if self._update_dropped:
+            self.announce()
+        origin, subject, end_ns = writer.origin, self.subject, time_ns or time.time_ns()
+        reason = reason or self.stop_reason
+        writer.submit(RunEnd.of(origin, subject, end_ns, status=status, reason=reason, error=error))
+        span = RunSpan(
+            origin=origin,
+            subject=subject,
+            name=self._span_name,
+            trace_id=writer.trace_id,
+            span_id=subject.run,
+            parent_id=self._parent_id,
+            start_ns=self.start_ns,
+            end_ns=end_ns,
+            attributes={"otel_ml.status": status},
+            error=error,
+        )
+        writer.submit(span)

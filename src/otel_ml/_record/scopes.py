@@ -11,7 +11,8 @@ from typing import Any
 from otel_ml._base import limits
 from otel_ml._model.params import clean, describe_error, encodable
 from otel_ml._record import exits
-from otel_ml._record.run import ActiveRun, new_span_id
+from otel_ml._record.intake import new_span_id
+from otel_ml._record.run import ActiveRun
 
 # The run and id of the innermost open span of this thread or task.
 _current: contextvars.ContextVar[tuple[ActiveRun, str] | None] = contextvars.ContextVar(

@@ -9,50 +9,40 @@ from pathlib import Path
 from typing import Any
 
 from otel_ml._base.health import Health
-from otel_ml._base.timing import Deadline, yield_gil
-from otel_ml._destinations import registry
-from otel_ml._destinations.latest import LatestValues
+from otel_ml._base.timing import Deadline
 from otel_ml._format.layout import Signal
-from otel_ml._model.records import Record
 from otel_ml._ship.backlog import find_journals
-from otel_ml._ship.destination import Batch, Destination
+from otel_ml._ship.destination import Destination
 from otel_ml._ship.shipper import Shipper
 
 
 class Delivery:
-    """One shipper per destination, so that a dead one holds up no other. Raises ConfigError.
+    """One shipper per destination, so that a dead one holds up no other.
 
-    The latest values come from the owner, who passes each record to `listeners`, or, with
-    `from_disk`, from the journals themselves. `directory` is what `otel-ml sync` would be given.
+    `directory` is what `otel-ml sync` would be given. `in_job` says that a training loop shares
+    the process. `feeds` are destinations inside the process, which are served before the others.
     """
 
     def __init__(
         self,
         root: Path,
         directory: Path,
-        send_to: Sequence[Any],
+        destinations: Sequence[Destination],
         health: Health,
         *,
-        from_disk: bool = False,
+        in_job: bool,
+        feeds: Sequence[Destination] = (),
     ) -> None:
-        self.produced: Callable[[], int] = lambda: 0
+        self._produced: Callable[[], int] = lambda: 0
         self._root, self._directory = root, directory
-        latest = LatestValues()
-        destinations = registry.open_all(send_to, latest)
-        if not from_disk:
+        if in_job:
             _warm_up(destinations)
         self._shippers = [
-            Shipper(d, root, health, lambda: self.produced(), gentle=not from_disk)
-            for d in destinations
+            Shipper(d, root, health, lambda: self._produced(), gentle=in_job) for d in destinations
         ]
+        self._feeds = [Shipper(feed, root, health, lambda: 0) for feed in feeds]
         self._unsent: list[tuple[Destination, int]] = []
         self._rejected = 0  # As of the last flush.
-        self._feeds: list[Shipper] = []
-        self.listeners: list[Callable[[Record], None]] = []
-        if latest.wanted and from_disk:
-            self._feeds.append(Shipper(_LatestFromDisk(latest), root, health, lambda: 0))
-        elif latest.wanted:
-            self.listeners.append(latest.observe)
 
     def rewind(self) -> None:
         """Before `start`: forget what was delivered."""
@@ -60,7 +50,9 @@ class Delivery:
             for shipper in self._shippers:
                 shipper.cursor(journal).erase()
 
-    def start(self) -> None:
+    def start(self, produced: Callable[[], int] = lambda: 0) -> None:
+        """`produced` gives the bytes that this process has written to the journal so far."""
+        self._produced = produced
         for shipper in self._feeds + self._shippers:
             shipper.start()
 
@@ -85,8 +77,8 @@ class Delivery:
             for shipper in self._feeds + self._shippers:
                 shipper.stop()
         # What is written from here on is only the journal's closing bytes.
-        final = self.produced()
-        self.produced = lambda: final
+        final = self._produced()
+        self._produced = lambda: final
         self._unsent = [(s.destination, s.waiting_bytes) for s in self._shippers if s.waiting_bytes]
         for shipper in self._feeds + self._shippers:
             shipper.join(min(deadline.remaining_s, 0.1))
@@ -122,21 +114,7 @@ class Delivery:
         )
 
 
-class _LatestFromDisk(Destination):
-    name = "latest values"
-    signals = ("logs",)
-    remembers = False
-
-    def __init__(self, latest: LatestValues) -> None:
-        self._latest = latest
-
-    def send(self, batch: Batch, timeout_s: float) -> None:
-        for record in batch.records():
-            self._latest.observe(record)
-            yield_gil()
-
-
-def _warm_up(destinations: list[Destination]) -> None:
+def _warm_up(destinations: Sequence[Destination]) -> None:
     """Pay during set-up for what would otherwise hold up a training step."""
     for destination in destinations:
         destination.warm_up()

@@ -71,9 +71,7 @@ class Firing:
         if cleared:
             body["reason"] = cleared
         name, origin = ALARM_CLEARED if cleared else ALARM_FIRING, self.writer.origin
-        self.writer.submit(
-            Event(origin, self.subject, self.change.time_ns, name, body), always=True
-        )
+        self.writer.submit(Event(origin, self.subject, self.change.time_ns, name, body))
 
 
 class Actor:

@@ -13,23 +13,24 @@ from otel_ml._alarms.language import expression, rules
 from otel_ml._alarms.language.expression import Compare, Number, Term
 from otel_ml._alarms.language.rules import Alarm
 from otel_ml._model import reblock
-from otel_ml._model.records import (
+from otel_ml._model.life_cycle import (
     TRIAL_END,
     TRIAL_HEARTBEAT,
     TRIAL_START,
-    Block,
-    Event,
-    Record,
-    RunKey,
-    Sample,
-    Samples,
+    Heartbeat,
+    RunEnd,
+    RunStart,
 )
+from otel_ml._model.records import Block, Event, Record, RunKey, Sample, Samples
 
 # How long a trial counts after its end or its last sign of life. Last month's crash must not
 # tear down today's cluster.
 REMEMBER_S = 3600
 MAX_ENDED = 5000
 _MAX_NAMES = 5000
+
+# The kinds of record that alarms heed.
+WATCHED = (Block, Samples, RunStart, Heartbeat, RunEnd)
 
 
 def silences_s(alarm: Alarm) -> list[float]:

@@ -56,7 +56,7 @@ def _recording(directory: Path) -> Iterator[Check]:
 
     from otel_ml import __version__
     from otel_ml._collect import launch
-    from otel_ml._record.writer import is_disabled
+    from otel_ml._record.session import is_disabled
 
     yield Check("otel_ml", True, f"{__version__} on Python {platform.python_version()}")
     if is_disabled():

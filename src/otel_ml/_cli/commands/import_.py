@@ -58,7 +58,7 @@ def command(
 ) -> None:
     """Read TensorBoard, Tune, Lightning, Keras, Trainer, JSON and printed logs."""
     from otel_ml._convert.importing.importer import Importer
-    from otel_ml._ship import sync
+    from otel_ml._destinations import sync
 
     if ":/" in str(path) and not os.path.exists(path):
         raise ConfigError("Only local logs can be imported. Copy them to a folder first.")
@@ -98,7 +98,7 @@ def command(
 
 def _follow(importer: Importer, path: Path, targets: list[Any]) -> None:
     from otel_ml._base.timing import Deadline
-    from otel_ml._ship import sync
+    from otel_ml._destinations import sync
 
     said: set[Any] = set()
     with _stop_requests() as stops, contextlib.ExitStack() as stack:

@@ -25,7 +25,7 @@ def command(
     """Send what is left after a crash or an offline run. Safe beside a live job."""
     from otel_ml._base import settings
     from otel_ml._cli import render
-    from otel_ml._ship import sync
+    from otel_ml._destinations import sync
 
     if not (targets := settings.send_to(send_to or None)):
         raise ConfigError("Say where to send, as in: --send-to http://localhost:4318")

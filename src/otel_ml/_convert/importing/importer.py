@@ -15,8 +15,8 @@ from otel_ml._convert.importing.ledger import PART, ImportedTrial, Ledger
 from otel_ml._convert.importing.merging import Log, Merger
 from otel_ml._convert.importing.output import Output
 from otel_ml._convert.importing.points import NotALog, Unreadable
+from otel_ml._model.life_cycle import HEARTBEAT_S
 from otel_ml._model.params import check_name, encodable
-from otel_ml._record.writer import HEARTBEAT_S
 
 # When following begins, a log that has not changed for this long is taken to have ended.
 IDLE_S = 3600

@@ -16,7 +16,8 @@ from otel_ml._base.errors import ArchiveError
 from otel_ml._convert.importing.points import IGNORED_FOR_RESTARTS, NO_TIME, Points
 from otel_ml._format import layout
 from otel_ml._format.segment import Position
-from otel_ml._model.records import TRIAL_END, TRIAL_START, Block, Event, Record, RunKey, Table
+from otel_ml._model.life_cycle import TRIAL_END, TRIAL_START
+from otel_ml._model.records import Block, Event, Record, RunKey, Table
 from otel_ml._read.files import FileReader
 
 WRITER_PREFIX = "import-"

@@ -17,7 +17,7 @@ from otel_ml._convert.importing.restarts import Stretch
 from otel_ml._convert.importing.sidecars import LoggedFailure
 from otel_ml._model.params import clean, encodable
 from otel_ml._model.records import RunKey
-from otel_ml._record.run import new_span_id
+from otel_ml._record.intake import new_span_id
 
 _FAILED_AFTER_NS = 2 * 10**9  # Copying a folder shuffles the times of its files by a little.
 

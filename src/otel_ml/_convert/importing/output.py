@@ -23,15 +23,8 @@ from otel_ml._convert.importing.ledger import (
 )
 from otel_ml._convert.importing.points import NO_TIME, Points
 from otel_ml._format import layout
-from otel_ml._model.records import (
-    TRIAL_END,
-    TRIAL_HEARTBEAT,
-    TRIAL_START,
-    Event,
-    Origin,
-    Record,
-    Span,
-)
+from otel_ml._model.life_cycle import TRIAL_END, TRIAL_HEARTBEAT, TRIAL_START
+from otel_ml._model.records import Event, Origin, Record, Span
 from otel_ml._record.blocks import BlockBuilder
 from otel_ml._record.journal import Journal
 from otel_ml._record.pipeline import Pipeline, new_origin

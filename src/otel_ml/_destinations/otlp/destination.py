@@ -15,6 +15,7 @@ from otel_ml._destinations.latest import LatestValues
 from otel_ml._destinations.otlp import endpoints as otlp_settings
 from otel_ml._destinations.otlp.endpoints import Endpoint
 from otel_ml._format import decode, layout, segment, wire
+from otel_ml._format.attributes import as_dict
 from otel_ml._ship.destination import Batch, Busy, Destination, Rejected
 
 PUBLISH_INTERVAL_S = 5.0
@@ -92,7 +93,7 @@ def _prefix_header(batch: Batch) -> dict[str, str]:
     for start, end in itertools.islice(segment.frames(batch.payload), 1):
         request = decode.REQUESTS[batch.signal].FromString(batch.payload[start:end])
         (group,) = decode.groups_of(batch.signal, request)
-        if name := decode.as_dict(group.resource.attributes).get(wire.EXPERIMENT):
+        if name := as_dict(group.resource.attributes).get(wire.EXPERIMENT):
             return {PREFIX_HEADER: layout.folder("experiment", str(name))}
     return {}
 

@@ -1,8 +1,6 @@
 """What both callbacks are told, checked where the user wrote it."""
 
 import os
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from otel_ml._base import settings
@@ -10,18 +8,9 @@ from otel_ml._base.errors import ConfigError
 from otel_ml._destinations import registry
 from otel_ml._destinations.latest import LatestValues
 from otel_ml._model.params import check_name
+from otel_ml._ray.settings import Settings
 
-
-@dataclass(frozen=True)
-class Settings:
-    experiment: str | None
-    directory: Path | None
-    send_to: list[Any]
-    alarms: list[Any]
-    sample_interval_s: float
-    status_interval_s: float
-    close_timeout_s: float
-    max_disk_mb: float
+__all__ = ["Settings", "check"]  # Saved Tune experiments look for Settings here.
 
 
 def check(

@@ -9,14 +9,18 @@ from typing import Any
 
 import ray
 
+from otel_ml._api.wiring import open_session
 from otel_ml._base.health import Health
+from otel_ml._model.life_cycle import Ending
 from otel_ml._model.params import check_name, clean, describe_error
 from otel_ml._model.records import RunKey
+from otel_ml._model.run_info import RunInfo
 from otel_ml._ray import internals, results, storage
 from otel_ml._ray import worker as ray_worker
 from otel_ml._ray.driver import Driver
-from otel_ml._record.run import ActiveRun, Ending, new_span_id
-from otel_ml._record.writer import Options, Writer
+from otel_ml._record.intake import new_span_id
+from otel_ml._record.run import ActiveRun
+from otel_ml._record.session import Options
 from otel_ml.integrations.ray import _options
 
 
@@ -86,19 +90,20 @@ class _Job:
 
     def __init__(self, settings: Any, trial: str | None, context: Any) -> None:
         self._storage = internals.train_storage(context)
-        self._session: Driver | None = None
+        self._driver: Driver | None = None
         self._runs: dict[int, ActiveRun] = {}
         self._group: Any = None
         self._host: dict[str, Any] = {}  # The plan of the Tune trial that this run is part of.
         if isinstance(settings, dict):
             self._host, spool = settings, ray_worker.own_spool(settings["session"])
-            options = Options(settings["experiment"], spool)
-            self.writer = Writer(options, trace_id=settings["trace_id"])
+            options = Options(settings["experiment"], spool, trace_id=settings["trace_id"])
+            self._session = open_session(options)
         else:
-            self._session = Driver(settings, self._storage, controls=self)
-            self._session.at_close.append(self._end_trial)
-            self._session.at_poll.append(self._sample_checkpoint_age)
-            self.writer = self._session.writer
+            self._driver = Driver(settings, self._storage, controls=self, open_session=open_session)
+            self._driver.at_close.append(self._end_trial)
+            self._driver.at_poll.append(self._sample_checkpoint_age)
+            self._session = self._driver.session
+        self.writer = self._session.writer
         self._subject = RunKey(self._host.get("trial") or trial or self._storage.name, "", 0)
         self._span_id = self._host.get("span_id") or new_span_id()
         self._params = clean(context.train_loop_config)
@@ -129,14 +134,14 @@ class _Job:
         workers = internals.train_workers(group)
         for rank, where in sorted(workers.items()):
             self._runs[rank] = run = self._start_run(rank, len(workers), where)
-            if self._session:
-                self._session.locate(run, where)
+            if self._driver:
+                self._driver.locate(run, where)
         if self._latest:
             self._checkpoints.restored(self._runs[0], *self._latest)
         parents = {str(rank): run.subject.run for rank, run in self._runs.items()}
-        if self._session and self.writer.state == "open":
+        if self._driver and self._session.is_open:
             launch = workers[0]["launch"]
-            self._session.publish(trial=self._subject.trial, launch=launch, parents=parents)
+            self._driver.publish(trial=self._subject.trial, launch=launch, parents=parents)
         elif self._host:
             internals.put_plan(self._storage.path, {**self._host, "parents": parents})
 
@@ -144,7 +149,7 @@ class _Job:
         self._step += 1
         values = [results.numbers_in(one) for one in metrics]
         # Inside Tune these reach the trial through TuneReportCallback, at Tune's own steps.
-        for rank, run in self._runs.items() if self._session else ():
+        for rank, run in self._runs.items() if self._driver else ():
             if rank < len(values):
                 run.report(values[rank], self._step)
         if checkpoint is not None and (first := self._runs.get(0)):
@@ -186,23 +191,30 @@ class _Job:
 
     def close(self) -> None:
         self.end_attempt()
-        if self._session:
-            self._session.close()
+        if self._driver:
+            self._driver.close()
         else:
-            self.writer.close()
+            self._session.close()
             internals.put_plan(self._storage.path, None)
 
     def _start_run(self, rank: int, world_size: int, where: Mapping[str, Any]) -> ActiveRun:
         about = {"storage_path": storage.uri(self._storage.filesystem, self._storage.path)}
         if self._latest:
             about["restored_from"] = storage.uri(self._latest[0].filesystem, self._latest[0].path)
-        facts = {name: where.get(name) for name in ("launch", "host", "pid")}
-        facts |= {"params": self._params, "world_size": world_size, "attributes": clean(about)}
+        info = RunInfo(
+            params=self._params,
+            attributes=clean(about),
+            launch=where.get("launch"),
+            world_size=world_size,
+            host=where.get("host"),
+            pid=where.get("pid"),
+            purpose="training",
+        )
         if self._host:
-            facts |= {"guest": True, "launch": self._host["launch"], "attributes": {}}
+            info = info.changed(is_worker=True, launch=self._host["launch"], attributes={})
         name = "worker" if self._host else "attempt"
         trial, parent_id = self._subject.trial, self._span_id
-        return self.writer.start_run(trial, facts, rank=rank, parent_id=parent_id, span_name=name)
+        return self.writer.start_run(trial, info, rank=rank, parent_id=parent_id, span_name=name)
 
     def _find_deleted(self, run: ActiveRun, newest: Any, step: int) -> None:
         """Train has applied `num_to_keep` by now, and says nothing of it."""
@@ -214,8 +226,8 @@ class _Job:
         self._kept[newest.path] = step
 
     def _later(self, chore: Callable[[], None]) -> None:
-        if self._session:
-            self._session.later(chore)
+        if self._driver:
+            self._driver.later(chore)
         else:
             chore()
 
@@ -228,10 +240,10 @@ class _Job:
         self.writer.span("queued", self._subject, *times, parent_id=self._span_id)
 
     def _end_trial(self) -> None:
-        assert self._session is not None
+        assert self._driver is not None
         if not self._attempts:
             self._record_wait()
         (status, error), times = self._ending, (self._start_ns, time.time_ns())
-        ids: dict[str, Any] = {"span_id": self._span_id, "parent_id": self._session.span_id}
+        ids: dict[str, Any] = {"span_id": self._span_id, "parent_id": self._driver.span_id}
         about = {"otel_ml.status": status}
         self.writer.span("trial", self._subject, *times, about, error=error, **ids)

@@ -9,6 +9,7 @@ from typing import Any
 
 from ray import tune
 
+from otel_ml._api.wiring import open_session
 from otel_ml._base.errors import ConfigError
 from otel_ml._base.health import Health
 from otel_ml._ray import internals, results
@@ -103,7 +104,7 @@ class _Sweep:
     def __init__(self, settings: _options.Settings) -> None:
         self.health, self.broken = Health(), False
         self._settings = settings
-        self._session: Driver | None = None
+        self._driver: Driver | None = None
         self._lives: dict[str, TrialLife] = {}
         self._seen = 0
         self._stops: collections.deque[tuple[str | None, str]] = collections.deque()
@@ -154,25 +155,25 @@ class _Sweep:
             self._carry_out_stops()
 
     def close(self) -> None:
-        if self._session:
-            self._session.close()
+        if self._driver:
+            self._driver.close()
 
     def _open(self, storage: internals.RayStorage) -> None:
-        self._session = Driver(self._settings, storage, controls=self)
-        self._session.at_close.append(self._end_trials)
-        self._session.at_poll.append(self._sample_checkpoint_ages)
-        self.health = self._session.writer.health
+        self._driver = Driver(self._settings, storage, controls=self, open_session=open_session)
+        self._driver.at_close.append(self._end_trials)
+        self._driver.at_poll.append(self._sample_checkpoint_ages)
+        self.health = self._driver.writer.health
 
     def _life(self, trial: Any) -> TrialLife | None:
         if (life := self._lives.get(trial.trial_id)) is not None:
             return life
-        if self._session is None and not self.broken:
+        if self._driver is None and not self.broken:
             try:
                 self._open(internals.storage_of(trial.storage))
             except Exception as error:
                 self.give_up(error)
-        if self._session is not None:
-            life = self._lives[trial.trial_id] = TrialLife(self._session, trial, self._tune.modes)
+        if self._driver is not None:
+            life = self._lives[trial.trial_id] = TrialLife(self._driver, trial, self._tune.modes)
         return life
 
     def _carry_out_stops(self) -> None:

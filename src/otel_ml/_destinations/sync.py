@@ -10,9 +10,12 @@ from typing import Any, NamedTuple
 
 from otel_ml._base.errors import ConfigError
 from otel_ml._base.health import Health
-from otel_ml._base.timing import Deadline
+from otel_ml._base.timing import Deadline, yield_gil
+from otel_ml._destinations import registry
+from otel_ml._destinations.latest import LatestValues
 from otel_ml._ship.backlog import find_journals
 from otel_ml._ship.delivery import Delivery
+from otel_ml._ship.destination import Batch, Destination
 
 LAST_SEND_S = 5.0
 
@@ -22,10 +25,27 @@ class SyncResult(NamedTuple):
     status: dict[str, dict[str, Any]]
 
 
+class _LatestFromDisk(Destination):
+    name = "latest values"
+    signals = ("logs",)
+    remembers = False
+
+    def __init__(self, latest: LatestValues) -> None:
+        self._latest = latest
+
+    def send(self, batch: Batch, timeout_s: float) -> None:
+        for record in batch.records():
+            self._latest.observe(record)
+            yield_gil()
+
+
 def start(directory: Path, targets: Sequence[Any], *, from_start: bool = False) -> Delivery:
     """Send in the background, following journals as they appear and grow. Raises ConfigError."""
     directory = directory.absolute()
-    delivery = Delivery(directory, directory, targets, Health(), from_disk=True)
+    latest = LatestValues()
+    destinations = registry.open_all(targets, latest)
+    feeds = [_LatestFromDisk(latest)] if latest.wanted else []
+    delivery = Delivery(directory, directory, destinations, Health(), in_job=False, feeds=feeds)
     if from_start:
         delivery.rewind()
     delivery.start()

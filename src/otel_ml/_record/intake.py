@@ -1,0 +1,120 @@
+"""Where a process hands in its records. No method waits or raises."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+from otel_ml._base.health import Health
+from otel_ml._format.kinds import kind_of
+from otel_ml._model.params import clean
+from otel_ml._model.records import Event, Origin, Record, RunKey, Sample, Samples, Span
+from otel_ml._record.inbox import RECORD_WEIGHT, Inbox
+
+
+def new_span_id() -> str:
+    # Not `random`: that would shift the user's seeded sequence, and repeat across ranks.
+    return os.urandom(8).hex()
+
+
+class Intake:
+    """The inbox behind its limit. What does not fit is counted as dropped."""
+
+    def __init__(self, origin: Origin, queue_size: int, trace_id: str | None) -> None:
+        self.origin, self.trace_id = origin, trace_id or os.urandom(16).hex()
+        self.inbox, self.health = Inbox(queue_size), Health()
+        self.state: Literal["open", "forked", "closed", "disabled"] = "disabled"
+        self.refused = 0  # Values that were reported but never entered the inbox.
+        self._weight_of_records = 0
+
+    @property
+    def reported(self) -> int:
+        return self.inbox.entered - self._weight_of_records + self.refused
+
+    def open(self) -> None:
+        self.inbox.limit, self.state = self.inbox.capacity, "open"
+
+    def shut(self) -> None:
+        self.state, self.inbox.limit = "closed", -1
+
+    def event(self, name: str, body: Mapping[str, Any], subject: RunKey | None = None) -> None:
+        self.submit(Event(self.origin, subject, time.time_ns(), name, clean(body)))
+
+    def sample(self, samples: Sequence[Sample], subject: RunKey | None = None) -> None:
+        self.submit(Samples(self.origin, subject, time.time_ns(), samples))
+
+    def span(
+        self,
+        name: str,
+        subject: RunKey | None,
+        start_ns: int,
+        end_ns: int,
+        attributes: Mapping[str, Any] | None = None,
+        *,
+        error: Mapping[str, str] | None = None,
+        span_id: str | None = None,
+        parent_id: str | None = None,
+    ) -> None:
+        """Record a span that has ended. Its parent is the subject's run unless another is given."""
+        span = Span(
+            origin=self.origin,
+            subject=subject,
+            name=name,
+            trace_id=self.trace_id,
+            span_id=span_id or new_span_id(),
+            parent_id=parent_id or (subject.run if subject and subject.run else None),
+            start_ns=start_ns,
+            end_ns=max(start_ns, end_ns),
+            attributes=clean(attributes),
+            error=error,
+        )
+        self.submit(span)
+
+    def submit(self, record: Record) -> bool:
+        """Queue a record other than a block, and return whether it was taken."""
+        self.leave_parent()
+        if self.state != "open":
+            return False
+        inbox = self.inbox
+        if inbox.entered + RECORD_WEIGHT > inbox.limit and not kind_of(record).life_cycle:
+            self.health.drop("other_records")
+            return False
+        inbox.entered += RECORD_WEIGHT
+        self._weight_of_records += RECORD_WEIGHT
+        inbox.items.append(record)
+        return True
+
+    def admit(self, count: int, *, ended: bool) -> bool:
+        """Take room in the inbox for `count` values, or count them as dropped."""
+        self.leave_parent()
+        if self.state == "disabled":
+            return False
+        if ended or self.state == "closed":
+            self.health.drop("closed", count)
+            self.health.warn("closed", "report() was called after close(), and is ignored.")
+            if self.state == "closed":
+                self.health.announce()  # No thread is left to do it.
+        elif self.inbox.entered + count > self.inbox.limit:
+            self.health.drop("queue_full", count)
+            self.health.warn("queue", "The queue is full, so values are dropped. See queue_size.")
+        else:
+            self.inbox.entered += count
+            return True
+        self.refused += count
+        return False
+
+    def forget_parent(self, open_child: Callable[[], None]) -> None:
+        """In a forked child: drop the parent's records. The first new one calls `open_child`."""
+        self.inbox.reset()
+        self.state, self.health = "forked", Health()
+        self.refused = self._weight_of_records = 0
+        self._open_child, self._opening = [open_child], threading.RLock()
+
+    def leave_parent(self) -> None:
+        if self.state != "forked":
+            return
+        # The one wait on a caller's path: a second thread must not overtake the first one here.
+        with self._opening, self.health.guard("Starting a forked child's journal"):
+            if self._open_child:
+                self._open_child.pop()()

@@ -1,0 +1,257 @@
+"""The owner of a recording process's threads: it starts them, and stops them by one deadline."""
+
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from otel_ml._base.errors import ConfigError
+from otel_ml._base.health import Health, log
+from otel_ml._base.timing import Deadline
+from otel_ml._format import layout
+from otel_ml._format.layout import Signal
+from otel_ml._model.records import Record, RunKey
+from otel_ml._record import exits
+from otel_ml._record.extensions import Collector, Extension, Listener
+from otel_ml._record.journal import Journal
+from otel_ml._record.pipeline import new_origin
+from otel_ml._record.pulse import DestinationStates, Pulse
+from otel_ml._record.recorder import Recorder
+from otel_ml._record.writer import Writer
+
+# Even a deadline of 0 leaves this long to write the end of the run to the disk.
+LAST_WRITE_S = 0.4
+DEVICE_WAIT_S = 3.0
+
+_live: dict[int, "Session"] = {}
+
+
+def live_sessions() -> list["Session"]:
+    return list(_live.copy().values())
+
+
+def is_disabled() -> bool:
+    return os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
+
+
+@dataclass(frozen=True)
+class Options:
+    experiment: str
+    directory: Path
+    send_to: Sequence[Any] = ()
+    close_timeout_s: float = 10.0
+    queue_size: int = 2_000_000
+    max_disk_mb: float = 10_000.0
+    trace_id: str | None = None
+
+    # For the collectors and listeners.
+    sample_interval_s: float = 0
+    sampler: Mapping[str, Any] = field(default_factory=dict)  # Which devices are this process's.
+    checkpoints: Any = None
+    alarms: Any = None
+    # For a session that records on behalf of other processes: how an alarm stops them, and how
+    # it makes their records safe before it does something destructive.
+    alarm_controls: Any = None
+    alarm_flush: Callable[[float], bool] | None = None
+
+
+class Shipping(Protocol):
+    """What a session needs of `_ship.delivery.Delivery`."""
+
+    def start(self, produced: Callable[[], int]) -> None: ...
+    def flush(self, deadline: Deadline) -> bool: ...
+    def close(self, deadline: Deadline) -> None: ...
+    def status(self) -> DestinationStates: ...
+    def unsent(self) -> list[str]: ...
+    def is_archived(self, signal: Signal, number: int) -> bool: ...
+
+
+OpenSession = Callable[[Options], "Session"]
+
+
+class Session:
+    """Raises ConfigError when it is made, and nothing afterwards.
+
+    Made directly, it only writes a journal. `_api.wiring.open_session` adds all else that the
+    options ask for. `ship` is given the journal's folder, and opens the destinations.
+    """
+
+    def __init__(
+        self, options: Options, ship: Callable[[Path, Health], Shipping] | None = None
+    ) -> None:
+        self.options, self.is_child = options, False
+        self.writer = Writer(new_origin(options.experiment), options.queue_size, options.trace_id)
+        self.folder = options.directory / layout.folder("experiment", options.experiment)
+        self.extensions: list[Extension] = []
+        self._shipping: Shipping | None = None
+        self._telling, self._closing = threading.Lock(), threading.Lock()
+        if is_disabled():
+            log.warning("otel_ml: OTEL_SDK_DISABLED is set, so nothing is recorded.")
+            return
+        self.folder /= self.writer.origin.writer
+        self._shipping = ship(self.folder, self.health) if ship else None
+        self._make_folder()
+        self._open()
+
+    @property
+    def health(self) -> Health:
+        return self.writer.health
+
+    @property
+    def is_open(self) -> bool:
+        return self.writer.state == "open"
+
+    @property
+    def listeners(self) -> list[Listener]:
+        return [one for one in self.extensions if isinstance(one, Listener)]
+
+    def add(self, extension: Extension) -> None:
+        """A listener starts now, and a collector at `collect`."""
+        if isinstance(extension, Listener) and self.is_open:
+            extension.start()
+        self.extensions.append(extension)
+
+    def collect(self, subject: RunKey | None) -> None:
+        """Start the collectors. What they find is about `subject`."""
+        for extension in self.extensions:
+            if isinstance(extension, Collector) and self.is_open:
+                extension.start(subject)
+
+    def tell(self, record: Record) -> None:
+        """Show a record to the listeners, which expect one thread at a time."""
+        with self._telling:
+            for listener in self.listeners:
+                with self.health.guard("A listener"):
+                    listener.observe(record)
+
+    def flush(self, timeout_s: float) -> bool:
+        """Whether all that was reported before is now on disk and at every destination."""
+        if not self.is_open:
+            return self.writer.state != "closed" or not self.trouble()
+        deadline = Deadline(timeout_s)
+        recorded = self._record_all(deadline, for_devices=Deadline(timeout_s / 2))
+        delivered = self._shipping is None or self._shipping.flush(deadline)
+        return recorded and delivered
+
+    def destinations(self) -> DestinationStates:
+        return self._shipping.status() if self._shipping else {}
+
+    def stats(self) -> dict[str, Any]:
+        started = self.writer.state in ("open", "closed")
+        reported, written = self.writer.reported, self._journal.written if started else 0
+        dropped = self.health.dropped
+        lost = sum(count for reason, count in dropped.items() if reason != "other_records")
+        return {
+            "reported": reported,
+            "written": written,
+            "queued": max(0, reported - written - lost),
+            "dropped": dropped,
+            "errors": self.health.errors,
+            "destinations": self.destinations(),
+        }
+
+    def trouble(self) -> list[str]:
+        """All that has gone wrong, in sentences."""
+        lines = self.health.errors
+        if dropped := self.health.dropped:
+            lines.append(f"Dropped: {', '.join(f'{n} ({why})' for why, n in dropped.items())}.")
+        if self._shipping and self.writer.state == "closed":
+            lines += self._shipping.unsent()
+        return lines
+
+    def close(self, timeout_s: float | None = None) -> None:
+        """Stop every thread within one deadline. Runs that are still open end as `stopped`."""
+        # The lock is never released: it lets exactly one of any number of callers through.
+        if not self.is_open or not self._closing.acquire(blocking=False):
+            return
+        deadline = Deadline(self.options.close_timeout_s if timeout_s is None else timeout_s)
+        try:
+            self._wind_down(deadline)
+        finally:
+            self.writer.shut()
+            _live.pop(id(self), None)
+            self._recorder.stop()
+        if not self._recorder.finished.wait(max(deadline.remaining_s, LAST_WRITE_S)):
+            self.health.drop("close_timeout", self.stats()["queued"])
+            self.health.fail("stalled", f"Writing to {self.folder} did not finish in time.")
+        self.health.announce()
+        if trouble := self.trouble():
+            log.warning("otel_ml: closed with trouble:%s", "".join(f"\n  {t}" for t in trouble))
+
+    def _wind_down(self, deadline: Deadline) -> None:
+        """Whatever makes records stops before whatever takes them."""
+        for extension in self.extensions:
+            if isinstance(extension, Collector):
+                with self.health.guard("Stopping the samplers"):
+                    extension.stop(deadline)
+        for run in self.writer.runs:
+            run.end("stopped")
+        # After a CUDA error or a hung collective values never arrive, and the rest must still go.
+        for_devices = Deadline(min(DEVICE_WAIT_S, deadline.remaining_s / 3))
+        self._record_all(deadline, for_devices)
+        for listener in self.listeners:
+            with self.health.guard("Closing"):
+                listener.stop(deadline)
+            self._record_all(deadline)
+        if self._pulse.publish_health():
+            self._record_all(deadline)
+        if self._shipping:
+            with self.health.guard("Stopping delivery"):
+                self._shipping.close(deadline)
+        self._pulse.publish_health()
+
+    def _record_all(self, deadline: Deadline, for_devices: Deadline | None = None) -> bool:
+        while deadline.wait(self._recorder.flush(), f"the disk ({self.folder})"):
+            if not self.writer.inbox.on_device:
+                return not self._journal.behind
+            if for_devices is None or for_devices.passed:
+                break
+            for_devices.wait(threading.Event(), "values from the GPU", at_most_s=0.02)
+        return False
+
+    def _make_folder(self) -> None:
+        try:
+            self.folder.mkdir(parents=True)
+        except OSError as error:
+            if self._shipping:
+                self._shipping.close(Deadline(0))
+            raise ConfigError(
+                f"Cannot record to {self.options.directory}: {error.strerror}. "
+                "Set `directory` or OTEL_ML_DIRECTORY to a folder that you can write to."
+            ) from error
+
+    def _open(self) -> None:
+        journal = self._journal = Journal(self.folder, self.health, self.options.max_disk_mb * 1e6)
+        self._pulse = Pulse(self.writer, self.destinations)
+        self._recorder = Recorder(
+            self.writer, journal, tell=self.tell, each_tick=self._pulse.beat_if_due
+        )
+        if self._shipping:
+            journal.may_delete = self._shipping.is_archived
+            self._shipping.start(produced=lambda: journal.bytes_written)
+        self.writer.open()
+        _live[id(self)] = self
+
+    def _forget_parent(self) -> None:
+        """In a forked child: drop what belongs to the parent, and start nothing."""
+        self.writer.forget_parent(self._open_child)
+        self.extensions, self._shipping, self.is_child = [], None, True
+        self._telling, self._closing = threading.Lock(), threading.Lock()
+
+    def _open_child(self) -> None:
+        """A forked child that reports becomes a writer, in a folder that its parent ships."""
+        self.writer.origin = new_origin(self.options.experiment)
+        self.folder /= self.writer.origin.writer
+        self._open()
+        exits.call_at_exit(self.close)
+
+
+def _after_fork() -> None:
+    for session in live_sessions():
+        session._forget_parent()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
