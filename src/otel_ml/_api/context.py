@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from otel_ml._base.errors import CheckpointError, ConfigError, Error, TelemetryError
 from otel_ml._base.health import log
 from otel_ml._model.params import as_mapping, check_name, check_params, clean, describe_error
-from otel_ml._model.run_info import RunInfo
+from otel_ml._model.run_info import Purpose, RunInfo
 from otel_ml._record import exits
 from otel_ml._record.run import ActiveRun
 from otel_ml._record.scopes import SpanScope, TimerScope
@@ -219,3 +219,8 @@ class MetricsContext:
     def _raise_if_strict(self, more: list[str]) -> None:
         if self._shared.strict and (trouble := self._session.trouble() + more):
             raise TelemetryError(" ".join(trouble))
+
+
+def declare_purpose(ctx: MetricsContext, purpose: Purpose) -> None:
+    """For the framework adapters, which know whether a loop trains before its reports show it."""
+    ctx._run.update(purpose=purpose)

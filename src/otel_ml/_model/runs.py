@@ -1,0 +1,134 @@
+"""What the records of one run have told so far."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from otel_ml._model.life_cycle import Heartbeat, RunEnd, RunStart, error_text
+from otel_ml._model.records import Block, Record, RunKey
+from otel_ml._model.reports import Reports
+from otel_ml._model.run_info import RunInfo
+
+_NO_INFO = RunInfo()
+
+
+class Outcome(NamedTuple):
+    """From a run's end event. `error` has OTel's `exception.*` attributes."""
+
+    time_ns: int
+    seq: int
+    status: str
+    reason: str | None
+    error: Mapping[str, Any] | None
+
+
+@dataclass(eq=False, slots=True)
+class Run:
+    """One process's part in one attempt. Takes its records in any order."""
+
+    key: RunKey
+    writer: str
+    writer_host: str
+    start_ns: int
+    seen_ns: int  # Its last sign of life.
+    first_seq: int
+    info: RunInfo = _NO_INFO
+    info_seq: int | None = None  # None until a start event has come.
+    reopened_seq: int = -1
+    outcome: Outcome | None = None
+    reports: Reports | None = None
+
+    @classmethod
+    def first_seen_in(cls, record: Record, key: RunKey) -> "Run":
+        return cls(
+            key=key,
+            writer=record.origin.writer,
+            writer_host=record.origin.host,
+            start_ns=record.time_ns,
+            seen_ns=record.time_ns,
+            first_seq=record.seq,
+        )
+
+    @property
+    def rank(self) -> int:
+        return self.key.rank
+
+    @property
+    def host(self) -> str:
+        return self.info.host or self.writer_host
+
+    @property
+    def has_start(self) -> bool:
+        return self.info_seq is not None
+
+    @property
+    def end_ns(self) -> int | None:
+        return self.outcome.time_ns if self.outcome else None
+
+    @property
+    def error(self) -> str | None:
+        return error_text(self.outcome.error) if self.outcome else None
+
+    @property
+    def is_imported(self) -> bool:
+        return bool(self.info.source)
+
+    @property
+    def counts_own_steps(self) -> bool:
+        """A Ray worker counts its own steps, and its driver counts iterations."""
+        return self.info.is_worker and not self.is_imported
+
+    def observe(self, record: Record) -> bool:
+        """Returns whether the record may change how the trial's runs make up attempts."""
+        time_ns = record.time_ns
+        if time_ns > self.seen_ns:
+            self.seen_ns = time_ns
+        if record.seq < self.first_seq and record.origin.writer == self.writer:
+            self.first_seq = record.seq
+        if self.info_seq is None:
+            began_ns = record.times_ns[0] if isinstance(record, Block) else time_ns
+            self.start_ns = min(self.start_ns, began_ns)
+        if isinstance(record, Block):
+            self.reports = self.reports or Reports.starting_with(record)
+            return self.reports.add(record)
+        if isinstance(record, RunStart):
+            self._take_start(record)
+        elif isinstance(record, RunEnd):
+            self._take_end(record)
+        else:
+            # Evidence also grows with time and steps. One rank's heartbeats are often enough.
+            return isinstance(record, Heartbeat) and self.rank == 0
+        return True
+
+    def _take_start(self, start: RunStart) -> None:
+        info, writer = start.info, start.origin.writer
+        if info.reopened:
+            self.reopened_seq = max(self.reopened_seq, start.seq)
+            if self.outcome and self.outcome.seq <= start.seq:
+                self.outcome = None
+        if self.info_seq is None:
+            if writer != self.writer:  # A forked child's reports came first.
+                self.writer, self.writer_host, self.first_seq = writer, start.origin.host, start.seq
+        elif writer != self.writer:  # A forked child has set parameters.
+            self.info = self.info.changed(params={**self.info.params, **info.params})
+            return
+        elif start.seq < self.info_seq:
+            return
+        self.info, self.info_seq, self.start_ns = info, start.seq, start.time_ns
+
+    def _take_end(self, end: RunEnd) -> None:
+        if end.seq >= (self.outcome.seq if self.outcome else self.reopened_seq):
+            self.outcome = Outcome(end.time_ns, end.seq, end.status, end.reason, end.error)
+
+    def state(self) -> dict[str, Any]:
+        """In JSON's types."""
+        fields = {name: getattr(self, name) for name in self.__slots__}
+        return fields | {"info": self.info.body(), "reports": self.reports and self.reports.state()}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "Run":
+        run = cls(**state)
+        run.key, run.info = RunKey(*state["key"]), RunInfo.from_body(state["info"])
+        run.outcome = state["outcome"] and Outcome(*state["outcome"])
+        run.reports = state["reports"] and Reports.from_state(state["reports"])
+        return run

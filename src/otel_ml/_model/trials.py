@@ -1,0 +1,130 @@
+"""A trial's story: its attempts in order, and which of them speaks for it."""
+
+from typing import Any
+
+from otel_ml._model import failures, grouping, ordering, purposes
+from otel_ml._model.attempts import Attempt, Moment
+from otel_ml._model.records import Record, RunKey
+from otel_ml._model.runs import Run
+
+
+class Trial:
+    """Attempts are worked out when they are asked for, and new ones are made after any record."""
+
+    def __init__(self, experiment: str, name: str) -> None:
+        self.experiment, self.name = experiment, name
+        self.runs: dict[str, Run] = {}
+        self._starts: list[Attempt] | None = None
+        self._attempts: list[Attempt] = []
+
+    def observe(self, record: Record, key: RunKey) -> tuple[Run, bool]:
+        """Returns the record's run, and whether the attempts may have changed."""
+        self._starts = None
+        if run := self.runs.get(key.run):
+            return run, run.observe(record)
+        run = self.runs[key.run] = Run.first_seen_in(record, key)
+        run.observe(record)
+        return run, True
+
+    @property
+    def starts(self) -> list[Attempt]:
+        """Every start in order, evaluations and notes among them."""
+        return self._arranged()
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        """The starts that have a number of their own."""
+        self._arranged()
+        return self._attempts
+
+    @property
+    def training(self) -> Attempt:
+        """The last attempt that trains."""
+        return next(attempt for attempt in reversed(self.attempts) if attempt.trains)
+
+    @property
+    def leading(self) -> Attempt:
+        """The attempt whose status is the trial's.
+
+        That is the last one, unless it does not train and training has gone on beside it.
+        """
+        training, last = self.training, self.attempts[-1]
+        if last.is_open and not training.is_open:
+            return last
+        return training if training.seen_ns > last.seen_ns else last
+
+    @property
+    def start_ns(self) -> int:
+        return min(run.start_ns for run in self.runs.values())
+
+    @property
+    def has_trials(self) -> bool:
+        return any(run.info.has_trials for run in self.runs.values())
+
+    @property
+    def is_shell(self) -> bool:
+        """Whether it is the nameless trial of an `init()` that only started other trials."""
+        return all(
+            run.info.unnamed and run.info.has_trials and not run.error and not run.reports
+            for run in self.runs.values()
+        )
+
+    def status(self, now: Moment) -> str:
+        return self.leading.status(now)
+
+    def error(self, now: Moment) -> str | None:
+        return failures.describe(self.leading, now)
+
+    def params(self) -> dict[str, Any]:
+        """Those of its last training. Later starts only add new keys."""
+        merged = self.training.params()
+        for start in reversed(self.starts[self.training.position + 1 :]):
+            merged |= {key: value for key, value in start.params().items() if key not in merged}
+        return merged
+
+    def modes(self) -> dict[str, str]:
+        runs = (run for start in self.starts for run in start.everyone)
+        return {name: mode for run in runs for name, mode in run.info.modes.items()}
+
+    def reporters(self) -> list[Run]:
+        """The runs that have reported, of the last training that has."""
+        trained = (start for start in reversed(self.starts) if start.trains and start.has_reports)
+        last = next(trained, None)
+        return [run for run in last.everyone if run.reports] if last else []
+
+    def _arranged(self) -> list[Attempt]:
+        if self._starts is None:
+            groups, workers = grouping.group(list(self.runs.values()))
+            starts = ordering.in_order([Attempt(runs) for runs in groups])
+            if workers:
+                # Afresh, because an attempt remembers what it has worked out from its runs.
+                starts = [Attempt(start.runs) for start in starts]
+                grouping.place_workers(workers, starts)
+            purposes.mark_training(starts)
+            self._starts, self._attempts = starts, _number(starts)
+        return self._starts
+
+
+def last_step(reporters: list[Run]) -> int | None:
+    """The step of the latest report. A Ray driver's comes before its workers' own."""
+    chosen = [run for run in reporters if not run.counts_own_steps] or reporters
+    latest = [(run.reports.last_ns, run.reports.last_step) for run in chosen if run.reports]
+    return max(latest)[1] if latest else None
+
+
+def _number(starts: list[Attempt]) -> list[Attempt]:
+    """Evaluations and notes that ended well become asides of the attempt before them."""
+    attempts: list[Attempt] = []
+    too_early: list[Attempt] = []  # Evaluations from before any training.
+    last_training = max(position for position, start in enumerate(starts) if start.trains)
+    for position, start in enumerate(starts):
+        start.position, start.superseded = position, position < last_training
+        if start.trains or start.ending not in ("finished", "stopped"):
+            attempts.append(start)
+        else:
+            (attempts[-1].asides if attempts else too_early).append(start)
+    attempts[0].asides[:0] = too_early
+    for number, attempt in enumerate(attempts, 1):
+        for start in (attempt, *attempt.asides):
+            start.number = number
+    return attempts
