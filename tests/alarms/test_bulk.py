@@ -13,6 +13,7 @@ from otel_ml._alarms.engine.monitor import Monitor
 from otel_ml._alarms.engine.trigger import Trigger
 from otel_ml._alarms.engine.verdicts import FALSE, TRUE, UNKNOWN
 from otel_ml._alarms.language import expression as e
+from otel_ml._alarms.language import parser
 from support.alarms import Story, block, ns
 
 SEEDS = [range(200), pytest.param(range(200, 10_000), marks=pytest.mark.soak)]
@@ -25,7 +26,7 @@ class Plain:
     """The manual's definitions, for one trial: it keeps every point, and None is unknown."""
 
     def __init__(self, when, for_s):
-        self.tree, self.trigger = e.parse(when), Trigger(for_s)
+        self.tree, self.trigger = parser.parse(when), Trigger(for_s)
         self.points, self.log = [], []
         self.now, self.reported, self.top = ns(0), None, -1
 

@@ -9,7 +9,8 @@ import sys
 import pytest
 
 from otel_ml import Alarm, ConfigError
-from otel_ml._alarms.language import expression, rules
+from otel_ml._alarms.language import expression, parser, rules
+from otel_ml._alarms.language.expression import Compare, Number, Term
 from otel_ml._alarms.translators import prometheus
 from support import ROOT
 from support.alarms import Story
@@ -55,6 +56,30 @@ LOADED = Alarm(
         ('last("hw.gpu.utilization") < 10%', "%", "fraction"),
         ("__import__('os')", "__import__", "There is no function"),
         ("1 < 2", "1", "reads no data"),
+        ("", "", "Expected a number"),
+        ("\n  step() >\n  and nonfinite()", "and", "Expected a number"),
+        ('last("é😀") > lats("b")', "lats", "Did you mean last?"),
+        ("val.acc > 1", "val", 'write last("val.acc")'),
+        ("loss = 1", "loss", "Compare with =="),
+        ("nonfinite() or (loss = 1)", "loss", "Compare with =="),
+        ("step > 1", "step", "Expected ( after step"),
+        ("(step() > 1", "(step", "never closed"),
+        ("step() > 1) or (nonfinite()", ") or", "closes nothing"),
+        ("step() > 1 AND nonfinite()", "AND", "Expected an operator"),
+        ("nonfinite() nonfinite()", "nonfinite", "'and', 'or'"),
+        ("step() > 1,000", "step", "no comma"),
+        ("step() > 2 (1 + 1)", "2", "Put an operator"),
+        ("abs(1, step()) > 1", "abs", "Write abs(number)"),
+        ("step() > 1e999", "1e999", "too large"),
+        # Python would accept these.
+        ('last("a" "b") > 1', '"a"', "comma"),
+        ("step() > 1 # or nonfinite()", "#", "no meaning"),
+        ("step() ** 2 > 1", "* 2", "Expected a number"),
+        ("step() // 2 > 1", "/ 2", "Expected a number"),
+        ("step() > 0x10", "x10", "no unit"),
+        ("step() is 1", "is", "another operator"),
+        ("nonfinite() or True", "True", "To read a metric"),
+        ('last(*"a") > 1', "*", "name in quotes"),
     ],
 )
 def test_a_mistake_is_pointed_at(when, place, hint):
@@ -76,10 +101,62 @@ def test_a_mistake_is_pointed_at(when, place, hint):
             "(not (step()>1)) or (nonfinite() and step()<1)",
         ),
         ("mean('a\"b', window_s=5,) > .5", 'mean("a\\"b", 5) > 0.5'),
+        ("-step() * 2 > --(1)", "((-step()) * 2) > 1"),
     ],
 )
 def test_it_reads_like_python(when, same):
-    assert expression.parse(when) == expression.parse(same)
+    assert parser.parse(when) == parser.parse(same)
+
+
+@pytest.mark.parametrize(
+    ("when", "same"),
+    [
+        ("\n    step()\n  >\r\n\t1\n      or nonfinite()\n", "step() > 1 or nonfinite()"),
+        ("step()\xa0>\u2028\x1c1", "step() > 1"),
+        ("007 < step() < 0_10.", "7 < step() < 10"),
+        pytest.param(f"step() > {'0' * 5000}1", "step() > 1", id="5000 digits"),
+        ("step()>0or step()<1.and nonfinite()", "step() > 0 or step() < 1 and nonfinite()"),
+        ('mean(name="a", 5) > 1', 'mean("a", 5) > 1'),
+        ('mean(window_s\n= 5, "a") > 1', 'mean("a", 5) > 1'),
+        ('last("a", rank=00, 60) > 1', 'last("a", 60, rank="0") > 1'),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_it_is_spelled_more_freely_than_python(when, same):
+    assert parser.parse(when) == parser.parse(same)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name", "where"),
+    [
+        (r'"a\nb\d\x\N{"', r"a\nb\d\x\N{", {}),
+        (r"""'\'\"\\'""", "'\"\\", {}),
+        ('"a\\\nb"', "a\\\nb", {}),
+        ('"\r\0\ud800 # 1or x= (é"', "\r\0\ud800 # 1or x= (é", {}),
+        ('"hw.x", cpu.mode="user", a..b.=1e3', "hw.x", {"a..b.": "1000", "cpu.mode": "user"}),
+        ('"hw.x", None=1, class="a", not=2', "hw.x", {"None": "1", "class": "a", "not": "2"}),
+    ],
+    ids=range(6),
+)
+@pytest.mark.filterwarnings("error")
+def test_names_and_attributes_stay_as_typed(arguments, name, where):
+    term = Term("last", name, where=tuple(where.items()))
+
+    assert parser.parse(f"last({arguments}) > 1") == Compare(">", term, Number(1))
+
+
+@pytest.mark.parametrize(
+    "when",
+    [
+        "1+" * 147 + "step() > 1",
+        "(" * 23 + "step()" + ")" * 23 + " > 1",
+        "abs(" * 23 + "step()" + ")" * 23 + " > 1",
+        "not " * 22 + "step() > 1",
+    ],
+    ids=range(4),
+)
+def test_the_largest_conditions_of_the_first_release_work(when):
+    assert accepted_or_refused(when)
 
 
 @pytest.mark.parametrize("piece", ["(", "not ", "-", "abs(", "step() + ", "nonfinite() or ", '"\\'])
