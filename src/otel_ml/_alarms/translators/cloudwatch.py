@@ -10,7 +10,7 @@ from otel_ml._alarms.language.actions import Action
 from otel_ml._alarms.language.expression import Term
 from otel_ml._alarms.language.rules import Alarm
 from otel_ml._alarms.translators import metric_math
-from otel_ml._alarms.translators.metric_math import NotTranslatable
+from otel_ml._alarms.translators.errors import NotTranslatable
 from otel_ml._base.errors import ConfigError
 from otel_ml._destinations.cloudwatch.series import (
     NONFINITE,
@@ -22,9 +22,9 @@ from otel_ml._destinations.cloudwatch.series import (
 
 MAX_ACTIONS = 5
 
-_BY_MACHINE = ("hw.", "system.", "otel_ml.gpu.")
+_PER_MACHINE_PREFIXES = ("hw.", "system.", "otel_ml.gpu.")
 # An alarm has to name every dimension, so these cannot be read without their attribute.
-_ATTRIBUTES = {
+_REQUIRED_ATTRIBUTES = {
     "cluster.resource.": "resource",
     "otel_ml.dropped": "reason",
     "process.cpu.time": "cpu.mode",
@@ -33,7 +33,7 @@ _ATTRIBUTES = {
 
 
 def name_of(scheme: Scheme, *scope: str) -> str:
-    """An alarm's name from its rule, experiment and trial. Fewer of them give a prefix."""
+    """An alarm's name. `scope` is its rule, experiment and trial; a shorter one gives a prefix."""
     parts = (quote(ascii_text(part, 1024), safe=" =,:@+") for part in (scheme.namespace, *scope))
     return "/".join(["otel-ml", *(ascii_text(part, 60) for part in parts)])
 
@@ -43,10 +43,10 @@ def is_within(name: str, scheme: Scheme, *scope: str) -> bool:
 
 
 class Template:
-    """One rule, which gives an alarm for each trial or experiment. Raises Unfaithful.
+    """One rule, which gives an alarm for each trial or experiment. Raises NotTranslatable.
 
-    `notify` are done as well as the rule's own actions, and stand in for those that CloudWatch
-    cannot do.
+    The actions in `notify` are added to the rule's own, and replace those that CloudWatch cannot
+    do.
     """
 
     def __init__(self, rule: Alarm, scheme: Scheme, region: str, notify: Sequence[Action]) -> None:
@@ -67,17 +67,20 @@ class Template:
             name = term.name or STEP
             if term.function == "nonfinite":
                 name = NONFINITE
-                dimensions.update({"name": term.name} if term.name else {})
+                if term.name:
+                    dimensions["name"] = term.name
             found.append(CloudWatchSeries.of(name, dimensions))
         return found
 
     def request(self, experiment: str, trial: str | None) -> dict[str, Any]:
         math, queries = self._math, []
-        for at, series in enumerate(self.series(experiment, trial)):
+        for index, series in enumerate(self.series(experiment, trial)):
             metric = {"Namespace": self._scheme.namespace, **series.for_api()}
-            stat = {"Metric": metric, "Period": math.period_s, "Stat": math.inputs[at].statistic}
-            queries.append({"Id": f"m{at}", "MetricStat": stat, "ReturnData": False})
-        scope = (self.rule.name, experiment, *([] if trial is None else [trial]))
+            stat = {"Metric": metric, "Period": math.period_s, "Stat": math.inputs[index].statistic}
+            queries.append({"Id": f"m{index}", "MetricStat": stat, "ReturnData": False})
+        scope = [self.rule.name, experiment]
+        if trial is not None:
+            scope.append(trial)
         return {
             "AlarmName": name_of(self._scheme, *scope),
             "AlarmDescription": ascii_text(" ".join(self.rule.when.split()), 1024),
@@ -96,15 +99,15 @@ class Template:
 
     def _check(self, term: Term) -> None:
         name, where, dimensions = term.name or "", dict(term.where), self._scheme.dimensions
-        if name.startswith(_BY_MACHINE):
+        if name.startswith(_PER_MACHINE_PREFIXES):
             raise NotTranslatable(
                 f"{name} is published for each host or GPU, and CloudWatch cannot tell which of "
                 "them a trial holds"
             )
         if name and not self._scheme.wants(name):
             raise NotTranslatable(f"{name!r} is left out by metrics= in the address")
-        for start, attribute in _ATTRIBUTES.items():
-            if name.startswith(start) and attribute not in where:
+        for prefix, attribute in _REQUIRED_ATTRIBUTES.items():
+            if name.startswith(prefix) and attribute not in where:
                 raise NotTranslatable(
                     f'{name} has a series for each {attribute}: add {attribute}="..."'
                 )
@@ -146,7 +149,7 @@ def _arns(own: Sequence[Action], notify: Sequence[Action], region: str) -> list[
     return arns
 
 
-def scopes(
+def trials_by_experiment(
     published: Sequence[CloudWatchSeries], experiment: str | None, trials: Sequence[str]
 ) -> dict[str, list[str]]:
     """The trials of each experiment: those that are given, or else those that have reported."""
@@ -160,16 +163,17 @@ def scopes(
             known[dimensions["trial"]] = None
     if trials and experiment is not None:
         return {name: list(dict.fromkeys(trials)) for name in found}
+    wanted = {ascii_text(trial, 1024) for trial in trials}
     return {
-        name: [one for one in known if not trials or one in (ascii_text(t, 1024) for t in trials)]
+        name: [trial for trial in known if not wanted or trial in wanted]
         for name, known in found.items()
     }
 
 
-def doubts(
+def coverage_warnings(
     template: Template, wanted: Sequence[CloudWatchSeries], published: Sequence[CloudWatchSeries]
 ) -> list[str]:
-    """Warnings of alarms that may wait in vain, and of trials that get none."""
+    """Warnings about series that have no data, and about trials that get no alarm."""
     absent = collections.Counter(series.name for series in set(wanted).difference(published))
     lines = [
         f"Alarm {template.rule.name!r} reads {name!r}, and CloudWatch lists no data for "

@@ -19,6 +19,7 @@ from otel_ml._alarms.language.expression import (
     Term,
     Unary,
 )
+from otel_ml._alarms.translators.errors import NotTranslatable
 
 MAX_METRICS = 10
 MAX_CHARS = 2048
@@ -32,10 +33,6 @@ _UNTRANSLATABLE = {
     "silent_s": "cannot be told from a trial that has finished",
     **dict.fromkeys(("rate", "step_rate", "steps_since_min", "steps_since_max"), _NO_ORDER),
 }
-
-
-class NotTranslatable(Exception):
-    """CloudWatch would fire at other times, or do other things. The message says why."""
 
 
 class Input(NamedTuple):
@@ -52,7 +49,7 @@ class MetricMath(NamedTuple):
 
 
 def translate(condition: Node, for_s: float, published_period_s: int) -> MetricMath:
-    """Raises Unfaithful."""
+    """Raises NotTranslatable."""
     terms = expression.terms(condition)
     for term in terms:
         if why := _UNTRANSLATABLE.get(term.function):
@@ -63,22 +60,25 @@ def translate(condition: Node, for_s: float, published_period_s: int) -> MetricM
         raise NotTranslatable(
             f"CloudWatch would look at it every {period_s} s, so for_s must be a multiple of that"
         )
-    # A window is looked at on both ends of for_s, while latest values have to fill it.
+    # A window must hold at both the start and the end of for_s, which takes one period more.
+    # Latest values need only the periods within for_s.
     periods = int(for_s // period_s) + (1 if windows or not for_s else 0)
     days = 7 if period_s >= 3600 else 1
     if periods * period_s > days * 86_400:
         raise NotTranslatable(f"with this period, CloudWatch looks back at most {days * 24} hours")
-    writer = _MathBuilder(lasting=for_s > 0, alone=len(terms) == 1)
-    text = f"IF({writer.condition(condition, False, frozenset())}, 1, 0)"
-    if len(writer.inputs) > MAX_METRICS or len(text) > MAX_CHARS:
+    builder = _MathBuilder(has_for_s=for_s > 0, has_one_term=len(terms) == 1)
+    text = f"IF({builder.condition(condition, negated=False, outer_operators=frozenset())}, 1, 0)"
+    if len(builder.inputs) > MAX_METRICS or len(text) > MAX_CHARS:
         raise NotTranslatable(
             f"an alarm takes {MAX_METRICS} statistics and {MAX_CHARS:,} characters. Split it"
         )
     missing = "notBreaching"
-    if all(_is_kept(term) for term in terms):
+    if all(_keeps_value(term) for term in terms):
         # Under `missing`, a breach that is followed by silence still lasts long enough to fire.
         missing = "missing" if for_s else "ignore"
-    return MetricMath(text, writer.inputs, period_s, periods, missing)
+    return MetricMath(
+        expression=text, inputs=builder.inputs, period_s=period_s, periods=periods, missing=missing
+    )
 
 
 def _period_s(windows: set[float], published_s: int) -> int:
@@ -94,7 +94,7 @@ def _period_s(windows: set[float], published_s: int) -> int:
     return int(period_s)
 
 
-def _is_kept(term: Term) -> bool:
+def _keeps_value(term: Term) -> bool:
     """Whether it keeps its value between reports, which may be hours apart."""
     return term.function in _LATEST and not term.is_sample and term.window_s is None
 
@@ -102,33 +102,40 @@ def _is_kept(term: Term) -> bool:
 class _MathBuilder:
     """Moves each `not` into the comparisons, after which unknown and false can both be 0."""
 
-    def __init__(self, *, lasting: bool, alone: bool) -> None:
+    def __init__(self, *, has_for_s: bool, has_one_term: bool) -> None:
         self.inputs: list[Input] = []
-        self._lasting, self._alone = lasting, alone
+        self._has_for_s, self._has_one_term = has_for_s, has_one_term
 
-    def condition(self, node: Node, negated: bool, above: frozenset[str]) -> str:
-        """`above` holds the operators that join `node` to the rest."""
+    def condition(self, node: Node, *, negated: bool, outer_operators: frozenset[str]) -> str:
+        """`outer_operators` holds the operators that join `node` to the rest."""
         if isinstance(node, Not):
-            return self.condition(node.operand, not negated, above)
+            return self.condition(
+                node.operand, negated=not negated, outer_operators=outer_operators
+            )
         if isinstance(node, Logic):
             word = "AND" if (node.operator == "and") != negated else "OR"
-            parts = (self.condition(operand, negated, above | {word}) for operand in node.operands)
+            parts = (
+                self.condition(operand, negated=negated, outer_operators=outer_operators | {word})
+                for operand in node.operands
+            )
             return f" {word} ".join(f"({part})" for part in parts)
         if isinstance(node, Compare):
             sign = verdicts.OPPOSITE[node.operator] if negated else node.operator
-            return self._comparison(sign, node.left, node.right, above)
+            return self._comparison(sign, node.left, node.right, outer_operators)
         if not isinstance(node, Term):
             raise NotTranslatable(
                 "an alarm cannot speak of any or all trials. Without any_trial, each gets its own"
             )
-        if negated or self._lasting or "AND" in above or node.is_sample:
+        if negated or self._has_for_s or "AND" in outer_operators or node.is_sample:
             raise NotTranslatable(
                 f"CloudWatch counts a metric's non-finite values but not how long they last, so "
                 f"{node} cannot go with `not`, `and`, for_s or a sample"
             )
         return f"{self._input(node, 'Sum')} > 0"
 
-    def _comparison(self, sign: str, left: Node, right: Node, above: frozenset[str]) -> str:
+    def _comparison(
+        self, sign: str, left: Node, right: Node, outer_operators: frozenset[str]
+    ) -> str:
         if not expression.terms(left):
             sign, left, right = _MIRRORED.get(sign, sign), right, left
         terms = expression.terms(Compare(sign, left, right))
@@ -136,29 +143,33 @@ class _MathBuilder:
             raise NotTranslatable("one of its comparisons reads no data")
         if isinstance(left, Term) and not expression.terms(right):
             if left.function in _LATEST:
-                return f"{self._latest(left, sign, above)} {sign} {self._number(right)}"
+                return f"{self._latest(left, sign, outer_operators)} {sign} {self._number(right)}"
             if verdicts.early_sides(sign, left, right)[0]:
                 return f"{self._number(left)} {sign} {self._number(right)}"
         parts = [f"{self._number(left)} {sign} {self._number(right)}"]
-        # It has a value only where there is data both in this window and before it.
+        # Wait for a full window: DIFF_TIME has a value only if an earlier period has data too.
         parts += [f"DIFF_TIME({self._number(term)}) > 0" for term in terms]
         return " AND ".join(f"({part})" for part in parts)
 
-    def _latest(self, term: Term, sign: str, above: frozenset[str]) -> str:
+    def _latest(self, term: Term, sign: str, outer_operators: frozenset[str]) -> str:
         """Without for_s, any value in a period fires it. With for_s, every value must."""
         if sign not in _MIRRORED:
             raise NotTranslatable(f"{term} {sign} ... {_NO_ORDER}. Compare with < or >")
-        if (joint := "OR" if self._lasting else "AND") in above:
+        unsafe_operator = "OR" if self._has_for_s else "AND"
+        if unsafe_operator in outer_operators:
             raise NotTranslatable(
-                f"{term} joined by `{joint.lower()}`, {'with' if self._lasting else 'without'} "
-                f"for_s, {_NO_ORDER}. {_WINDOW_INSTEAD}"
+                f"{term} joined by `{unsafe_operator.lower()}`, "
+                f"{'with' if self._has_for_s else 'without'} for_s, {_NO_ORDER}. {_WINDOW_INSTEAD}"
             )
-        if self._lasting and _is_kept(term) and not self._alone:
+        if self._has_for_s and _keeps_value(term) and not self._has_one_term:
             raise NotTranslatable(
                 f"{term} keeps its value between reports, but beside another series CloudWatch "
                 f"reads it as absent. {_WINDOW_INSTEAD}"
             )
-        return self._input(term, "Maximum" if (sign[0] == ">") != self._lasting else "Minimum")
+        is_above = sign.startswith(">")
+        if self._has_for_s:
+            return self._input(term, "Minimum" if is_above else "Maximum")
+        return self._input(term, "Maximum" if is_above else "Minimum")
 
     def _number(self, node: Node) -> str:
         if isinstance(node, Number):

@@ -1,4 +1,4 @@
-"""Alarms as Prometheus alerting rules, over the gauges of `_destinations/latest.py`.
+"""Alarms as Prometheus alerting rules, over the gauges of each trial's latest values.
 
 PromQL has no `not` and no unknown. So each condition becomes two vectors, the trials for which it
 is true and those for which it is false, and a trial that is in neither is unknown.
@@ -27,11 +27,11 @@ from otel_ml._alarms.language.expression import (
     Unary,
 )
 from otel_ml._alarms.language.rules import Alarm
-from otel_ml._base.errors import ConfigError
+from otel_ml._alarms.translators.errors import NotTranslatable
 from otel_ml._model.instruments import describe
 
 INTERVAL_S = 15
-LEAST_WINDOW_S = 60
+MIN_WINDOW_S = 60
 MAX_CHARS = 200_000
 
 _TRIAL, _EXPERIMENT = "experiment, trial", "experiment"
@@ -43,11 +43,7 @@ _HEADER = f"""\
 """
 
 
-class NotTranslatable(ConfigError):
-    """Prometheus could not give the evaluator's verdicts."""
-
-
-class _Value(NamedTuple):
+class _Query(NamedTuple):
     text: str
     by: str  # Its labels, or empty for a scalar.
 
@@ -87,62 +83,64 @@ def series_name(name: str) -> str:
 class _PromQlBuilder:
     def __init__(self, alarm: Alarm) -> None:
         self._alarm, self._condition = alarm, rules.condition(alarm)
-        self._kept = _duration(patience_s(alarm))
-        # A dead job's gauges vanish, and an ended trial's soon after.
-        state = f"last_over_time(otel_ml_trial_running[{self._kept}])"
+        self._lookback = _duration(patience_s(alarm))
+        # Look back, because gauges vanish when a job dies, and soon after a trial ends.
+        state = f"last_over_time(otel_ml_trial_running[{self._lookback}])"
         present = f"max by ({_TRIAL}) (otel_ml_trial_running)"
         self._state = f"({present} or min by ({_TRIAL}) ({state}))"
         self._running = f"({self._state} == 1)"
-        self._reported = self._highest("otel_ml_last_report_seconds")
-        silence = f"(time() - {self._reported} <= {METRICS_FRESH_S})"
-        self._fresh = f"({silence} or {self._state} == 0)"
+        self._last_report = self._highest("otel_ml_last_report_seconds")
+        is_recent = f"(time() - {self._last_report} <= {METRICS_FRESH_S})"
+        self._fresh = f"({is_recent} or {self._state} == 0)"
 
     def alert(self) -> str:
         node, name = self._condition, _quoted(self._alarm.name)
         by = _TRIAL if expression.is_per_trial(node) else _EXPERIMENT
-        true, false = self._where(node, True, by), self._where(node, False, by)
-        held = f'max by ({by}) (ALERTS{{alertname={name}, alertstate="firing"}})'
+        true, false = self._matching(node, True, by), self._matching(node, False, by)
+        already_firing = f'max by ({by}) (ALERTS{{alertname={name}, alertstate="firing"}})'
         outer = expression.terms(node, into_trials=False)
         if by == _TRIAL:
             alive = self._state if expression.stands_after_end(node) else self._running
-            held = f"{held} and {alive}"
+            already_firing = f"{already_firing} and {alive}"
             if not any(term.is_shared for term in outer):
                 true = f"({true} and {self._running})"
-        return f"{true} or ({held} unless {false})"
+        return f"{true} or ({already_firing} unless {false})"
 
-    def _where(self, node: Node, verdict: bool, by: str) -> str:
-        """A vector, with the labels `by`, of those for which `node` has that verdict."""
+    def _matching(self, node: Node, verdict: bool, by: str) -> str:
+        """The trials or experiments for which `node` has that verdict, with the labels `by`."""
         if isinstance(node, Not):
-            return self._where(node.operand, not verdict, by)
+            return self._matching(node.operand, not verdict, by)
         if isinstance(node, Logic):
             word = " and " if (node.operator == "and") == verdict else " or "
-            text = f"({word.join(self._where(part, verdict, by) for part in node.operands)})"
+            text = f"({word.join(self._matching(part, verdict, by) for part in node.operands)})"
         elif isinstance(node, Compare):
-            text = self._spread(self._compare(node, verdict), by)
+            text = self._with_labels(self._compare(node, verdict), by)
         elif isinstance(node, Trials):
-            text = self._spread(_Value(self._quantify(node, verdict), _EXPERIMENT), by)
+            text = self._with_labels(_Query(self._quantify(node, verdict), _EXPERIMENT), by)
         else:
             assert isinstance(node, Term)
-            text = self._spread(self._nonfinite(node, verdict), by)
+            text = self._with_labels(self._nonfinite(node, verdict), by)
         if len(text) > MAX_CHARS:
             raise NotTranslatable("its query would be too long. Split it")
         return text
 
-    def _spread(self, value: _Value, by: str) -> str:
+    def _with_labels(self, value: _Query, by: str) -> str:
+        """Repeat an experiment's value for each of its trials, if `by` asks for trials."""
         if value.by == by:
             return value.text
         return f"({self._state} and on (experiment) {value.text})"
 
     def _quantify(self, node: Trials, verdict: bool) -> str:
-        matching = self._where(node.condition, verdict, _TRIAL)
+        matching = self._matching(node.condition, verdict, _TRIAL)
         some = f"count by (experiment) ({matching})"
-        if (node.quantifier == "any") == verdict:
+        one_is_enough = (node.quantifier == "any") == verdict
+        if one_is_enough:
             return some
-        opposite = self._where(node.condition, not verdict, _TRIAL)
+        opposite = self._matching(node.condition, not verdict, _TRIAL)
         against = f"({self._running} unless {matching}) or {opposite}"
         return f"({some} unless count by (experiment) ({against}))"
 
-    def _compare(self, node: Compare, verdict: bool) -> _Value:
+    def _compare(self, node: Compare, verdict: bool) -> _Query:
         sign = node.operator if verdict else verdicts.OPPOSITE[node.operator]
         early = verdicts.early_sides(sign, node.left, node.right)
         left, right = self._number(node.left, early[0]), self._number(node.right, early[1])
@@ -151,38 +149,39 @@ class _PromQlBuilder:
         if sign != "!=":
             return _join(left, sign, right)
         below, above = _join(left, "<", right), _join(left, ">", right)  # NaN != x is true.
-        return _Value(f"({below.text} or {above.text})", below.by)
+        return _Query(f"({below.text} or {above.text})", below.by)
 
-    def _number(self, node: Node, early: bool = False) -> _Value:
+    def _number(self, node: Node, early: bool = False) -> _Query:
+        """With `early`, a window has a value before it is full."""
         if not expression.terms(node):
             value = verdicts.constant(node)
             text = repr(value).removesuffix(".0").replace("inf", "Inf").replace("nan", "NaN")
-            return _Value(text if value >= 0 else f"({text})", "")
+            return _Query(text if value >= 0 else f"({text})", "")
         if isinstance(node, Unary):
             inner = self._number(node.operand)
-            return _Value(f"({node.operator}({inner.text}))", inner.by)
+            return _Query(f"({node.operator}({inner.text}))", inner.by)
         if isinstance(node, Arithmetic):
             left, right = self._number(node.left), self._number(node.right)
             if node.operator == "/" and right.by:
-                right = _Value(f"({right.text} != 0)", right.by)
+                right = _Query(f"({right.text} != 0)", right.by)
             elif node.operator == "/" and not verdicts.constant(node.right):
-                right = _Value("NaN", "")
+                right = _Query("NaN", "")
             return _join(left, node.operator, right)
         assert isinstance(node, Term)
         if node.is_sample:
             return self._sample(node, early)
-        return _Value(self._metric(node), _TRIAL)
+        return _Query(self._metric(node), _TRIAL)
 
     def _metric(self, term: Term) -> str:
         function = term.function
         if function == "last" and term.window_s is None:
             series = _selector("otel_ml_metric", term, name=term.name or "")
-            numbers = f"avg by ({_TRIAL}) ({self._lasting(series)} >= -Inf)"
+            numbers = f"avg by ({_TRIAL}) ({self._current_or_last(series)} >= -Inf)"
             return f"({numbers} and {self._fresh})"
         if function == "step":
             return f"({self._highest('otel_ml_step')} and {self._fresh})"
         if function == "silent_s" and term.name is None:
-            return f"(time() - {self._reported} and {self._running})"
+            return f"(time() - {self._last_report} and {self._running})"
         if function == "step_rate":
             window = _window(term)
             steps, times = (
@@ -199,12 +198,12 @@ class _PromQlBuilder:
             "last() with for_s, or evaluate it in the job or in `otel-ml watch`"
         )
 
-    def _sample(self, term: Term, early: bool) -> _Value:
+    def _sample(self, term: Term, early: bool) -> _Query:
         by, function = _EXPERIMENT if term.is_shared else _TRIAL, term.function
         series = _selector(series_name(term.name or ""), term)
         if function == "last" and term.window_s is None:
             text = f"avg by ({by}) ({series} >= -Inf)"
-            return _Value(text if term.is_shared else f"({text} and {self._state})", by)
+            return _Query(text if term.is_shared else f"({text} and {self._state})", by)
         if function not in ("min", "max", "mean", "rate"):
             raise NotTranslatable(
                 f"{term} needs the time of each reading, which Prometheus is not told"
@@ -219,35 +218,37 @@ class _PromQlBuilder:
             text = f"{function} by ({by}) ({function}_over_time({series}[{window}]) and {series})"
             if not early:
                 text = f"({text} and on ({by}) ({series} and {before}))"
-        return _Value(text if term.is_shared else f"({text} and {self._running})", by)
+        return _Query(text if term.is_shared else f"({text} and {self._running})", by)
 
-    def _nonfinite(self, term: Term, verdict: bool) -> _Value:
+    def _nonfinite(self, term: Term, verdict: bool) -> _Query:
         if term.is_sample:
             raise NotTranslatable(f"{term} is about a sample, whose NaNs are not counted")
         name = {"name": term.name} if term.name else {}
-        series = self._lasting(_selector("otel_ml_metric", term, **name))
-        bad = f"{series} * 0 != 0"  # Only NaN is unequal to 0 here.
+        series = self._current_or_last(_selector("otel_ml_metric", term, **name))
+        bad = f"{series} * 0 != 0"  # Times 0, both NaN and infinity give NaN.
         if not self._alarm.for_s:  # A single NaN between two scrapes shows in the counter.
             count = _selector("otel_ml_nonfinite_total", term, **name)
-            earlier = f"last_over_time({count}[{self._kept}] offset {INTERVAL_S}s)"
+            earlier = f"last_over_time({count}[{self._lookback}] offset {INTERVAL_S}s)"
             bad += f" or {count} > {earlier} or ({count} unless {earlier})"
         bad = f"count by ({_TRIAL}) ({bad})"
         text = bad if verdict else f"(count by ({_TRIAL}) ({series}) unless {bad})"
-        return _Value(f"({text} and {self._fresh} and {self._running})", _TRIAL)
+        return _Query(f"({text} and {self._fresh} and {self._running})", _TRIAL)
 
     def _highest(self, series: str) -> str:
-        return f"max by ({_TRIAL}) ({self._lasting(series)})"
+        return f"max by ({_TRIAL}) ({self._current_or_last(series)})"
 
-    def _lasting(self, series: str) -> str:
-        """Its current values, or for a trial that is no longer exported, its last ones."""
-        gone = f"last_over_time({series}[{self._kept}]) unless on ({_TRIAL}) otel_ml_trial_running"
+    def _current_or_last(self, series: str) -> str:
+        """The series' current values, or its last ones for a trial that is no longer exported."""
+        gone = (
+            f"last_over_time({series}[{self._lookback}]) unless on ({_TRIAL}) otel_ml_trial_running"
+        )
         return f"({series} or ({gone}))"
 
 
-def _join(left: _Value, sign: str, right: _Value) -> _Value:
+def _join(left: _Query, sign: str, right: _Query) -> _Query:
     if left.by and right.by and left.by != right.by:
         sign += f" on (experiment) group_{'left' if left.by == _TRIAL else 'right'} ()"
-    return _Value(f"({left.text} {sign} {right.text})", max(left.by, right.by, key=len))
+    return _Query(f"({left.text} {sign} {right.text})", max(left.by, right.by, key=len))
 
 
 def _selector(series: str, term: Term, **labels: str) -> str:
@@ -257,9 +258,9 @@ def _selector(series: str, term: Term, **labels: str) -> str:
 
 
 def _window(term: Term) -> str:
-    if (term.window_s or 0) < LEAST_WINDOW_S:
+    if (term.window_s or 0) < MIN_WINDOW_S:
         raise NotTranslatable(
-            f"{term} has too few scrapes in its window. Use {LEAST_WINDOW_S} s or more"
+            f"{term} has too few scrapes in its window. Use {MIN_WINDOW_S} s or more"
         )
     return _duration(term.window_s or 0)
 

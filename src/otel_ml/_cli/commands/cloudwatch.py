@@ -103,7 +103,7 @@ def alarms(
     from otel_ml._alarms.language import actions
     from otel_ml._alarms.language.rules import load
     from otel_ml._alarms.translators.cloudwatch import Template
-    from otel_ml._alarms.translators.metric_math import NotTranslatable
+    from otel_ml._alarms.translators.errors import NotTranslatable
     from otel_ml._destinations.cloudwatch.account import CloudWatchAccount
 
     if apply and remove:
@@ -141,10 +141,10 @@ def _requests(
     experiment: str | None,
     trials: Sequence[str],
 ) -> list[dict[str, Any]]:
-    from otel_ml._alarms.translators.cloudwatch import doubts, scopes
+    from otel_ml._alarms.translators.cloudwatch import coverage_warnings, trials_by_experiment
 
     published, requests = account.published(experiment), []
-    if not (found := scopes(published, experiment, trials)):
+    if not (found := trials_by_experiment(published, experiment, trials)):
         raise Error(_nothing_published(scheme, experiment))
     for template in templates:
         places: list[tuple[str, str | None]] = [(name, None) for name in found]
@@ -156,8 +156,8 @@ def _requests(
                 "Name them with --experiment and --trial."
             )
         wanted = [series for place in places for series in template.series(*place)]
-        for doubt in doubts(template, wanted, published):
-            _tell(doubt)
+        for warning in coverage_warnings(template, wanted, published):
+            _tell(warning)
         requests += [template.request(*place) for place in places]
     return requests
 
