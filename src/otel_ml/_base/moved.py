@@ -15,6 +15,7 @@ _MOVED = {
         ("Arithmetic", "Compare", "Logic", "Not", "Number", "Term", "Trials", "Unary"),
         "_base.moved:Discarded",
     ),
+    "_alarms.notice": {"Notice": "_alarms.language.actions:Notice"},
     "_alarms.rules": {"Alarm": "_alarms.language.rules:Alarm"},
     "_cluster": {},
     "_cluster.snapshot": {"Snapshot": "_model.cluster:ClusterStatus"}

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from otel_ml._alarms.actions import effects
-from otel_ml._alarms.actions.notice import Notice
 from otel_ml._alarms.engine.monitor import Change
 from otel_ml._alarms.language import expression, rules
-from otel_ml._alarms.language.actions import Action
+from otel_ml._alarms.language.actions import Action, Notice
 from otel_ml._alarms.language.rules import Alarm
 from otel_ml._base.errors import ConfigError, Error
 from otel_ml._base.secrets import scrub
@@ -24,14 +23,14 @@ from otel_ml._record.writer import Writer
 
 TIMEOUT_S = 30.0
 RAY_TIMEOUT_S = {"teardown_cluster": 900.0, "stop_job": 120.0}
-FLUSH_S = 30.0
-SAME_TARGET_S = 600.0  # Fifty trials that meet one rule need one teardown.
-WORKERS = 8
+FLUSH_TIMEOUT_S = 30.0
+SKIP_REPEATS_S = 600.0  # When many trials fire one alarm, one teardown is enough.
+MAX_WORKERS = 8
 MAX_WAITING = 1000
 
 _STOPS = ("stop_trial", "stop_experiment")
-_DESTRUCTIVE = ("stop_job", "teardown_cluster", "command", "callable")
-_GRACE_S = 2.0  # For an action to report its own timeout.
+_FLUSH_BEFORE = ("stop_job", "teardown_cluster", "command", "callable")
+_GRACE_S = 2.0  # Extra time, in which an action can report its own timeout.
 
 
 class Controls(Protocol):
@@ -47,14 +46,14 @@ class ActionResult(NamedTuple):
     detail: str
 
 
-class _Step(NamedTuple):
+class _PreparedAction(NamedTuple):
     action: Action
-    effect: effects.Effect | None  # None for the two stops.
+    effect: effects.Effect | None  # None for stop_trial and stop_experiment.
 
 
 @dataclass(eq=False)
 class Firing:
-    """A change, with where it is recorded."""
+    """An alarm that fired or cleared, and the writer that records it."""
 
     change: Change
     notice: Notice
@@ -63,11 +62,16 @@ class Firing:
     dry_run: bool
 
     def record(self, by: str) -> None:
-        told, cleared = self.notice, self.change.cleared
-        about = {"alarm": told.alarm, "when": told.when, "trial": told.trial, "step": told.step}
-        body = clean({**about, "notice": told.text, "dry_run": self.dry_run, "by": by})
+        notice, cleared = self.notice, self.change.cleared
+        about = {
+            "alarm": notice.alarm,
+            "when": notice.when,
+            "trial": notice.trial,
+            "step": notice.step,
+        }
+        body = clean({**about, "notice": notice.text, "dry_run": self.dry_run, "by": by})
         # Not cleaned, which would take `last("loss/token")` for a credential.
-        body["values"] = dict(told.values)
+        body["values"] = dict(notice.values)
         if cleared:
             body["reason"] = cleared
         name, origin = ALARM_CLEARED if cleared else ALARM_FIRING, self.writer.origin
@@ -77,7 +81,7 @@ class Firing:
 class Actor:
     """Raises ConfigError for an action that cannot work here, and nothing afterwards.
 
-    `flush` delivers the telemetry, and `tell` is given each action's result in a sentence.
+    `flush` delivers the telemetry, and `tell` is called with each action's result.
     """
 
     def __init__(
@@ -91,27 +95,27 @@ class Actor:
         self._controls, self._flush, self._tell = controls, flush, tell
         self._plans = {alarm.name: self._plan(alarm) for alarm in alarms}
         self._queue: queue.SimpleQueue[Firing | None] = queue.SimpleQueue()
-        self._left: dict[Firing, list[_Step]] = {}
+        self._pending: dict[Firing, list[_PreparedAction]] = {}
         self._idle, self._lock = threading.Event(), threading.RLock()
         self._idle.set()
-        self._done: dict[Action, float] = {}
+        self._skip_until: dict[Action, float] = {}
         self._closing: Deadline | None = None
         self._workers = 0
 
     def start(self) -> None:
         # Python 3.12 starts no thread at exit, which is when the last step may be evaluated.
         if any(step.effect for plan in self._plans.values() for step in plan):
-            self._hire()
+            self._start_worker()
 
     def act(self, firing: Firing, *, outward: bool = True) -> None:
-        """Stops happen at once. The rest follow in order, unless `outward` is false."""
+        """Stop trials at once. Queue the other actions in order, or skip them if not `outward`."""
         steps = []
         for step in self._plans[firing.notice.alarm]:
             if firing.dry_run:
                 self._record(firing, step.action, ActionResult(True, "not done: this is a dry run"))
             elif step.effect is None:
-                self._record(firing, step.action, _attempt(self._stop, firing, step.action))
-            elif outward and len(self._left) >= MAX_WAITING:
+                self._record(firing, step.action, _result_of(self._stop, firing, step.action))
+            elif outward and len(self._pending) >= MAX_WAITING:
                 self._record(
                     firing, step.action, ActionResult(False, "too many actions are waiting")
                 )
@@ -119,25 +123,25 @@ class Actor:
                 steps.append(step)
         if steps:
             with self._lock:
-                self._left[firing] = steps
+                self._pending[firing] = steps
                 self._idle.clear()
             self._queue.put(firing)
-            if self._workers < min(WORKERS, len(self._left)):
-                self._hire()
+            if self._workers < min(MAX_WORKERS, len(self._pending)):
+                self._start_worker()
 
     def close(self, deadline: Deadline) -> None:
         self._closing = deadline
         deadline.wait(self._idle, "the actions of alarms")
         with self._lock:
-            left, self._left = self._left, {}
-        for firing, steps in left.items():
+            unfinished, self._pending = self._pending, {}
+        for firing, steps in unfinished.items():
             for number, step in enumerate(steps):
-                what = "was not started before" if number else "had not finished at"
+                what = "had not finished at" if number == 0 else "was not started before"
                 self._record(firing, step.action, ActionResult(False, f"it {what} the exit"))
         for _ in range(self._workers):
             self._queue.put(None)
 
-    def _plan(self, alarm: Alarm) -> list[_Step]:
+    def _plan(self, alarm: Alarm) -> list[_PreparedAction]:
         steps = []
         try:
             for action in map(Action.resolved, rules.actions_of(alarm)):
@@ -146,11 +150,11 @@ class Actor:
                         f'"{action.kind}" works only inside the job: in init(alarms=...) or the '
                         'Tune callback. From outside, use "stop_job:ID" or a command.'
                     )
-                one_trial = expression.is_per_trial(rules.condition(alarm))
-                if action.kind == "stop_trial" and not one_trial:
+                is_per_trial = expression.is_per_trial(rules.condition(alarm))
+                if action.kind == "stop_trial" and not is_per_trial:
                     raise ConfigError('"stop_trial" needs a condition about one trial.')
                 effect = None if action.kind in _STOPS else effects.prepare(action)
-                steps.append(_Step(action, effect))
+                steps.append(_PreparedAction(action, effect))
         except ConfigError as error:
             raise ConfigError(f"Alarm {alarm.name!r}: {error}") from None
         return steps
@@ -166,44 +170,49 @@ class Actor:
             self._controls.stop_trial(trial.name, reason)
         return "asked to stop"
 
-    def _hire(self) -> None:
+    def _start_worker(self) -> None:
         with contextlib.suppress(RuntimeError):
             threading.Thread(target=self._work, name="otel_ml-actions", daemon=True).start()
             self._workers += 1
 
     def _work(self) -> None:
         while firing := self._queue.get():
-            while steps := self._left.get(firing):
+            while steps := self._pending.get(firing):
                 outcome = self._perform(firing, steps[0])
                 with self._lock:
-                    if firing in self._left:  # Or `close` has given up on it.
+                    if firing in self._pending:  # Otherwise `close` has recorded it as unfinished.
                         self._record(firing, steps.pop(0).action, outcome)
             with self._lock:
-                self._left.pop(firing, None)
-                if not self._left:
+                self._pending.pop(firing, None)
+                if not self._pending:
                     self._idle.set()
 
-    def _perform(self, firing: Firing, step: _Step) -> ActionResult:
+    def _perform(self, firing: Firing, step: _PreparedAction) -> ActionResult:
         action, note = step.action, ""
         assert step.effect
         if action.kind in RAY_TIMEOUT_S:
             with self._lock:
-                if time.monotonic() < self._done.get(action, 0):
+                if time.monotonic() < self._skip_until.get(action, 0):
                     return ActionResult(
                         True, "left to an earlier firing, which has the same action"
                     )
-                self._done[action] = time.monotonic() + SAME_TARGET_S
-        if action.kind in _DESTRUCTIVE:
-            limit_s = min(FLUSH_S, self._closing.remaining_s / 2) if self._closing else FLUSH_S
+                self._skip_until[action] = time.monotonic() + SKIP_REPEATS_S
+        if action.kind in _FLUSH_BEFORE:
+            limit_s = (
+                min(FLUSH_TIMEOUT_S, self._closing.remaining_s / 2)
+                if self._closing
+                else FLUSH_TIMEOUT_S
+            )
             # A destination that is down must not keep an idle cluster running.
             note = " (not all telemetry had been delivered)"
             with firing.writer.health.guard("Flushing before an action"):
-                note = "" if self._flush(firing.writer, limit_s) else note
+                if self._flush(firing.writer, limit_s):
+                    note = ""
         timeout_s = firing.change.alarm.timeout_s or RAY_TIMEOUT_S.get(action.kind, TIMEOUT_S)
         grace_s = 0 if action.kind == "callable" else _GRACE_S
-        ok, detail = _within(step.effect, firing.notice, timeout_s, grace_s)
+        ok, detail = _run_with_timeout(step.effect, firing.notice, timeout_s, grace_s)
         if not ok and action.kind in RAY_TIMEOUT_S:
-            self._done.pop(action, None)
+            self._skip_until.pop(action, None)
         return ActionResult(ok, detail + note)
 
     def _record(self, firing: Firing, action: Action, outcome: ActionResult) -> None:
@@ -216,28 +225,30 @@ class Actor:
 
 
 def sentence(firing: Firing, action: Action, outcome: ActionResult) -> str:
-    verdict = "" if outcome.ok else " failed"
-    return f"Alarm {firing.notice.alarm!r}: {action}{verdict}: {outcome.detail.rstrip('.')}."
+    failed = "" if outcome.ok else " failed"
+    return f"Alarm {firing.notice.alarm!r}: {action}{failed}: {outcome.detail.rstrip('.')}."
 
 
-def _within(effect: effects.Effect, told: Notice, timeout_s: float, grace_s: float) -> ActionResult:
-    """A thread cannot be killed, so one that overruns is left behind."""
+def _run_with_timeout(
+    effect: effects.Effect, notice: Notice, timeout_s: float, grace_s: float
+) -> ActionResult:
+    """Run `effect` on a thread. One that overruns cannot be killed, and is left running."""
     outcomes: list[ActionResult] = []
 
     def run() -> None:
-        outcomes.append(_attempt(effect, told, Deadline(timeout_s)))
+        outcomes.append(_result_of(effect, notice, Deadline(timeout_s)))
 
     thread = threading.Thread(target=run, name="otel_ml-action", daemon=True)
     try:
         thread.start()
-    except RuntimeError:  # At exit, where the deadline of `close` is the limit.
+    except RuntimeError:  # No thread starts at exit. The deadline of `close` still applies.
         run()
     else:
         thread.join(timeout_s + grace_s)
     return outcomes[0] if outcomes else ActionResult(False, f"it did not finish in {timeout_s:g} s")
 
 
-def _attempt(function: Callable[..., str], *arguments: object) -> ActionResult:
+def _result_of(function: Callable[..., str], *arguments: object) -> ActionResult:
     try:
         return ActionResult(True, function(*arguments))
     except Error as error:

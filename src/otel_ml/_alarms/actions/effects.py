@@ -13,9 +13,9 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from urllib.parse import urlsplit
 
-from otel_ml._alarms.actions.notice import Notice, as_json
+from otel_ml._alarms.actions.notice import as_json
 from otel_ml._alarms.actions.webhook import Webhook
-from otel_ml._alarms.language.actions import Action
+from otel_ml._alarms.language.actions import Action, Notice
 from otel_ml._base.errors import ConfigError, Error
 from otel_ml._base.text import printable
 from otel_ml._base.timing import Deadline
@@ -24,8 +24,8 @@ from otel_ml._storage import aws
 # Returns what happened, in a few words, or raises.
 Effect = Callable[[Notice, Deadline], str]
 
-_OUTPUT_BYTES = 2000
-_SUBJECT_CHARS = 99
+_OUTPUT_TAIL_BYTES = 2000
+_MAX_SUBJECT_CHARS = 99
 
 
 def prepare(action: Action) -> Effect:
@@ -33,7 +33,7 @@ def prepare(action: Action) -> Effect:
     if action.kind == "webhook":
         return Webhook(action.target)
     if action.kind == "sns":
-        return _publisher(action.target)
+        return _sns_effect(action.target)
     if action.kind == "callable":
         return lambda notice, deadline: _call(action.target, notice)
     if action.kind == "command":
@@ -42,7 +42,7 @@ def prepare(action: Action) -> Effect:
                 f"There is no program {action.target[0].split(' ')[0]!r:.100} to run. A command "
                 'is a list with one string for each argument, such as ["scancel", "123"].'
             )
-        return _runner([os.path.abspath(program), *action.target[1:]])
+        return _command_effect([os.path.abspath(program), *action.target[1:]])
     if action.kind == "lambda":
         raise ConfigError("Only `otel-ml cloudwatch alarms` can call a Lambda function. Use SNS.")
     if importlib.util.find_spec("ray") is None:
@@ -52,11 +52,11 @@ def prepare(action: Action) -> Effect:
         )
     command = [sys.executable, "-m", "otel_ml._ray.command", action.kind]
     if action.kind == "stop_job":
-        job, variables = _job(action.target)
-        return _runner([*command, job], variables)
+        job, variables = _job_and_variables(action.target)
+        return _command_effect([*command, job], variables)
     if not os.path.isfile(path := os.path.abspath(os.path.expanduser(action.target))):
         raise ConfigError(f"There is no file {path}. Name the file that was given to `ray up`.")
-    return _runner([*command, path])
+    return _command_effect([*command, path])
 
 
 def _call(function: Callable[[Notice], object], notice: Notice) -> str:
@@ -64,7 +64,7 @@ def _call(function: Callable[[Notice], object], notice: Notice) -> str:
     return "called"
 
 
-def _job(target: str | None) -> tuple[str, dict[str, str]]:
+def _job_and_variables(target: str | None) -> tuple[str, dict[str, str]]:
     if target is None:
         try:
             config = json.loads(os.environ["RAY_JOB_CONFIG_JSON_ENV_VAR"])
@@ -76,19 +76,19 @@ def _job(target: str | None) -> tuple[str, dict[str, str]]:
             ) from None
     if urlsplit(target).netloc:
         address, _, job = target.rpartition("/")
-        # As an argument, RAY_ADDRESS would override it.
+        # If the address were an argument of Ray's client, RAY_ADDRESS would override it.
         return job, {"RAY_API_SERVER_ADDRESS": address}
     return target, {}
 
 
-def _publisher(topic: str) -> Effect:
+def _sns_effect(topic: str) -> Effect:
     client = aws.client("sns", "An alarm that notifies SNS", region=topic.split(":")[3], attempts=3)
 
     def publish(notice: Notice, deadline: Deadline) -> str:
         subject = f"otel_ml: {notice.alarm} in {notice.trial or notice.experiment}"
         message = {
             "TopicArn": topic,
-            "Subject": re.sub(r"[^ -~]", "?", subject)[:_SUBJECT_CHARS],
+            "Subject": re.sub(r"[^ -~]", "?", subject)[:_MAX_SUBJECT_CHARS],
             "Message": notice.text,
         }
         if topic.endswith(".fifo"):
@@ -99,11 +99,11 @@ def _publisher(topic: str) -> Effect:
     return publish
 
 
-def _runner(command: Sequence[str], variables: Mapping[str, str] = {}) -> Effect:
-    folder = os.getcwd()  # Tune and Hydra change it.
+def _command_effect(command: Sequence[str], variables: Mapping[str, str] = {}) -> Effect:
+    folder = os.getcwd()  # Read now, because Tune and Hydra change it later.
 
     def run(notice: Notice, deadline: Deadline) -> str:
-        told = {
+        alarm_variables = {
             f"OTEL_ML_ALARM_{key}": "" if value is None else printable(str(value))
             for key, value in (
                 ("NAME", notice.alarm),
@@ -112,17 +112,17 @@ def _runner(command: Sequence[str], variables: Mapping[str, str] = {}) -> Effect
                 ("STEP", notice.step),
             )
         }
-        # Files, not pipes, and a session of its own: a teardown must outlive the job it ends.
-        with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as output:
-            given.write(json.dumps(as_json(notice)).encode() + b"\n")
-            given.seek(0)
+        # A teardown must outlive the job that it ends, so it gets files and a session of its own.
+        with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as output:
+            stdin.write(json.dumps(as_json(notice)).encode() + b"\n")
+            stdin.seek(0)
             child = subprocess.Popen(
                 command,
-                stdin=given,
+                stdin=stdin,
                 stdout=output,
                 stderr=output,
                 cwd=folder if os.path.isdir(folder) else None,
-                env={**os.environ, **variables, **told},
+                env={**os.environ, **variables, **alarm_variables},
                 start_new_session=True,
             )
             try:
@@ -130,9 +130,9 @@ def _runner(command: Sequence[str], variables: Mapping[str, str] = {}) -> Effect
             except subprocess.TimeoutExpired:
                 _kill(child)
                 raise Error("it did not finish in time, and was killed") from None
-            output.seek(max(0, output.seek(0, os.SEEK_END) - _OUTPUT_BYTES))
-            said = output.read().decode(errors="replace").strip().rpartition("\n")[2]
-        outcome = f"exit code {code}" + (f": {said}" if said else "")
+            output.seek(max(0, output.seek(0, os.SEEK_END) - _OUTPUT_TAIL_BYTES))
+            last_line = output.read().decode(errors="replace").strip().rpartition("\n")[2]
+        outcome = f"exit code {code}" + (f": {last_line}" if last_line else "")
         if code:
             raise Error(outcome)
         return outcome

@@ -1,38 +1,21 @@
-"""What people and actions are told about a firing."""
+"""Writes the notice of a firing, for people and for actions."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from otel_ml._alarms.engine.monitor import Change
+from otel_ml._alarms.language.actions import Notice
 from otel_ml._base.secrets import scrub
 from otel_ml._base.text import printable
 
-_UNHEARD_S = 30  # Three heartbeats.
-_ENDINGS = {
+_NO_HEARTBEAT_S = 30  # Three heartbeats.
+_CLEARED_SUFFIXES = {
     "recovered": "",
     "ended": ", which has ended",
     "restarted": ", which has restarted",
     "lost": ", which is given up as lost",
 }
-
-
-@dataclass(frozen=True)
-class Notice:
-    """`trial` and `step` are None for an alarm about the whole experiment. `time` is Unix time."""
-
-    alarm: str
-    when: str
-    experiment: str
-    trial: str | None
-    step: int | None
-    time: float
-    values: Mapping[str, float | None]
-    text: str
-
-    def __str__(self) -> str:
-        return self.text
 
 
 def describe(change: Change, data: Sequence[str]) -> Notice:
@@ -42,30 +25,37 @@ def describe(change: Change, data: Sequence[str]) -> Notice:
     if trial:
         about = f"trial {trial.name!r} of {about}"
     if change.cleared:
-        lines = [f"Alarm {alarm.name!r} cleared for {about}{_ENDINGS[change.cleared]}."]
+        lines = [f"Alarm {alarm.name!r} cleared for {about}{_CLEARED_SUFFIXES[change.cleared]}."]
     else:
         step = "" if change.step is None else f" at step {change.step}"
         held = f", for {alarm.for_s:g} s" if alarm.for_s else ""
         lines = [f"Alarm {alarm.name!r} fired for {about}{step}."]
         lines.append(f"Condition: {' '.join(alarm.when.split())}{held}")
         lines += _details(change, data)
-    text = scrub("\n".join(map(printable, lines)))
-    where = (change.experiment, trial.name if trial else None, change.step)
-    return Notice(alarm.name, alarm.when, *where, change.time_ns / 1e9, change.values, text)
+    return Notice(
+        alarm=alarm.name,
+        when=alarm.when,
+        experiment=change.experiment,
+        trial=trial.name if trial else None,
+        step=change.step,
+        time=change.time_ns / 1e9,
+        values=change.values,
+        text=scrub("\n".join(map(printable, lines))),
+    )
 
 
 def _details(change: Change, data: Sequence[str]) -> list[str]:
     trial = change.trial or next(iter(change.among), None)
-    facts = {
+    details = {
         "Values": list_values(change.values),
-        "Trials": ", ".join(repr(met.name) for met in change.among),
+        "Trials": ", ".join(repr(each.name) for each in change.among),
         "Host": trial and trial.host and f"{trial.host}, rank {trial.subject.rank}",
         "Data": ", ".join(data),
         "TensorBoard": trial and trial.attributes.get("tensorboard"),
         "Storage": trial and trial.attributes.get("storage_path"),
     }
-    lines = [f"{label}: {fact}" for label, fact in facts.items() if fact]
-    if trial and trial.ended is None and change.unheard_s > _UNHEARD_S:
+    lines = [f"{label}: {detail}" for label, detail in details.items() if detail]
+    if trial and trial.ended is None and change.unheard_s > _NO_HEARTBEAT_S:
         lines.append(f"No heartbeat for {change.unheard_s:.0f} s: it is dead, frozen or cut off.")
     return lines
 
@@ -75,7 +65,7 @@ def list_values(values: Mapping[str, float | None]) -> str:
 
 
 def as_json(notice: Notice) -> dict[str, Any]:
-    """In strict JSON's types: NaN and infinity become text."""
+    """The notice as strict JSON allows it: NaN and infinity become text."""
     names = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
     values = {
         key: value if value is None or math.isfinite(value) else names[str(value)]

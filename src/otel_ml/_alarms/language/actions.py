@@ -1,8 +1,9 @@
-"""The entries of `then`, checked for form. `effects.py` carries them out."""
+"""The entries of `then`, and the argument that they get. `actions/effects.py` carries them out."""
 
 import inspect
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 from urllib.parse import urlsplit
@@ -31,6 +32,26 @@ _CHOICES = (
 )
 
 
+@dataclass(frozen=True)
+class Notice:
+    """What an action is told about a firing.
+
+    `trial` and `step` are None for an alarm about the whole experiment. `time` is Unix time.
+    """
+
+    alarm: str
+    when: str
+    experiment: str
+    trial: str | None
+    step: int | None
+    time: float
+    values: Mapping[str, float | None]
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
 @dataclass(frozen=True, repr=False)
 class Action:
     """`target` is the URL, ARN, file, job, variable, arguments or function. It may be a secret."""
@@ -39,7 +60,7 @@ class Action:
     target: Any = None
 
     def __str__(self) -> str:
-        """Safe to show and store."""
+        """Leaves out secrets, so it is safe to show and store."""
         if self.kind == "webhook":
             return f"webhook:{urlsplit(self.target).hostname}"
         if self.kind == "command":
@@ -63,7 +84,7 @@ class Action:
 
 
 def parse(given: object) -> Action:
-    """Raises ConfigError. Looks at no file, variable or network."""
+    """Checks only the form, and reads no file, variable or network. Raises ConfigError."""
     if isinstance(given, Action):
         return given
     if isinstance(given, str):
@@ -107,9 +128,10 @@ def _from_text(text: str) -> Action:
         if not _SNS.fullmatch(arn):
             raise ConfigError("An SNS topic is written arn:aws:sns:REGION:ACCOUNT:NAME.")
         return Action("sns", arn)
-    # Only its first word: the rest may be a mistyped webhook.
-    shown = re.split(r"[^\w.-]", text[:40])[0]
-    raise ConfigError(f"{shown + '...' * (shown != text)!r} is not an action. Use {_CHOICES}.")
+    # Show only its first word: the rest may be a mistyped webhook, which is a secret.
+    first_word = re.split(r"[^\w.-]", text[:40])[0]
+    shown = text if first_word == text else f"{first_word}..."
+    raise ConfigError(f"{shown!r} is not an action. Use {_CHOICES}.")
 
 
 def _is_url(text: str) -> bool:

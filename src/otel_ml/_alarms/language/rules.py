@@ -9,9 +9,10 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from otel_ml._alarms.language import actions, expression, parser
+from otel_ml._alarms.language.actions import Notice
 from otel_ml._base.errors import ConfigError
 from otel_ml._base.text import decode
 
@@ -20,13 +21,11 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-if TYPE_CHECKING:
-    from otel_ml._alarms.actions.notice import Notice
+MAX_NAME_CHARS = 200
+MAX_FILE_BYTES = 1 << 20
 
-NAME_CHARS = 200
-FILE_BYTES = 1 << 20
-
-_KEYS = ("name", "when", "for_s", "then", "dry_run", "timeout_s")
+_REQUIRED_KEYS = ("name", "when")
+_KEYS = (*_REQUIRED_KEYS, "for_s", "then", "dry_run", "timeout_s")
 _EXAMPLE = "[[alarm]]\nname = \"diverged\"\nwhen = 'nonfinite()'"
 
 
@@ -41,7 +40,7 @@ class Alarm:
     name: str
     when: str
     for_s: float = 0
-    then: "Sequence[str | Sequence[str] | Callable[[Notice], object]] | Callable[..., object]" = (
+    then: Sequence[str | Sequence[str] | Callable[[Notice], object]] | Callable[..., object] = (
         field(default=(), repr=False, compare=False)
     )
     _: KW_ONLY
@@ -52,8 +51,8 @@ class Alarm:
 
     def __post_init__(self) -> None:
         name = self.name
-        if not (isinstance(name, str) and name.strip() and name[:NAME_CHARS] == name):
-            raise ConfigError(f"An alarm's name is text of 1 to {NAME_CHARS} characters.")
+        if not (isinstance(name, str) and name.strip() and len(name) <= MAX_NAME_CHARS):
+            raise ConfigError(f"An alarm's name is text of 1 to {MAX_NAME_CHARS} characters.")
         if any(unicodedata.category(c) in ("Cc", "Cs", "Zl", "Zp") for c in name):
             raise ConfigError(f"Alarm {name!r}: take the control characters out of its name.")
         try:
@@ -71,16 +70,16 @@ class Alarm:
             raise ConfigError("`when` must be text, such as 'last(\"loss\") > 10'.")
         if not isinstance(self.dry_run, bool):
             raise ConfigError("`dry_run` must be true or false, without quotes.")
-        _check_seconds("for_s", self.for_s, 0)
+        _check_seconds("for_s", self.for_s, minimum=0)
         if self.timeout_s is not None:
-            _check_seconds("timeout_s", self.timeout_s, 0.001)
+            _check_seconds("timeout_s", self.timeout_s, minimum=0.001)
         listed = self.then if isinstance(self.then, list | tuple) else [self.then]
         then = () if self.then is None else tuple(listed)
         object.__setattr__(self, "then", then)
         object.__setattr__(self, "_condition", parser.parse(self.when))
         object.__setattr__(self, "_actions", tuple(map(actions.parse, then)))
-        stops_one = any(action.kind == "stop_trial" for action in self._actions)
-        if stops_one and not expression.is_per_trial(self._condition):
+        stops_trial = any(action.kind == "stop_trial" for action in self._actions)
+        if stops_trial and not expression.is_per_trial(self._condition):
             raise ConfigError(
                 '"stop_trial" needs a condition about one trial, and this one is about the whole '
                 'experiment. Use "stop_experiment", or leave out any_trial and all_trials.'
@@ -116,27 +115,31 @@ def load(path: str | os.PathLike[str]) -> list[Alarm]:
     """The alarms in a TOML file. Raises ConfigError."""
     try:
         with open(os.path.expanduser(path), "rb") as file:
-            data = file.read(FILE_BYTES + 1)
+            data = file.read(MAX_FILE_BYTES + 1)
     except (OSError, ValueError) as error:
         why = getattr(error, "strerror", error)
         raise ConfigError(
             f"Cannot read the rules in {os.fspath(path)!r:.300}: {why}. Give a TOML file."
         ) from None
     try:
-        if len(data) > FILE_BYTES:
-            raise ConfigError(f"It is over {FILE_BYTES >> 20} MiB, so hardly a file of rules.")
-        alarms = _alarms(_document(_decode(data)))
+        if len(data) > MAX_FILE_BYTES:
+            raise ConfigError(
+                f"It is over {MAX_FILE_BYTES >> 20} MiB, which is too large for a file of rules."
+            )
+        alarms = _alarms_in(_parse_toml(_decode(data)))
         _check_names(alarms)
     except ConfigError as error:
         raise ConfigError(f"{Path(path)}: {error}") from None
     return alarms
 
 
-def _check_seconds(key: str, value: Any, least: float) -> None:
-    most = expression.WINDOW_RANGE_S[1]
+def _check_seconds(key: str, value: Any, *, minimum: float) -> None:
+    maximum = expression.WINDOW_RANGE_S[1]
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not is_number or not least <= value <= most:
-        raise ConfigError(f"`{key}` must be a number of seconds from {least} to {most}, unquoted.")
+    if not is_number or not minimum <= value <= maximum:
+        raise ConfigError(
+            f"`{key}` must be a number of seconds from {minimum} to {maximum}, unquoted."
+        )
 
 
 def _check_names(alarms: list[Alarm]) -> None:
@@ -159,7 +162,7 @@ def _decode(data: bytes) -> str:
     return re.sub(r"(?m)^\ufeff+", "", re.sub(r"\r+\n|\r", "\n", text)).rstrip("\x1a")
 
 
-def _document(text: str) -> dict[str, Any]:
+def _parse_toml(text: str) -> dict[str, Any]:
     try:
         return dict(tomllib.loads(text))
     except RecursionError:
@@ -182,7 +185,7 @@ def _document(text: str) -> dict[str, Any]:
         raise ConfigError(f"It is not valid TOML: {error}.{hint}") from None
 
 
-def _alarms(document: dict[str, Any]) -> list[Alarm]:
+def _alarms_in(document: dict[str, Any]) -> list[Alarm]:
     tables = document.pop("alarm", None)
     if document or not isinstance(tables, list) or not tables:
         found = f"{next(iter(document))!r:.60} is not expected" if document else "No alarm is found"
@@ -197,7 +200,7 @@ def _alarms(document: dict[str, Any]) -> list[Alarm]:
                 close = difflib.get_close_matches(key.lower(), _KEYS, n=1)
                 hint = f"Did you mean {close[0]}?" if close else f"Use: {', '.join(_KEYS)}."
                 raise ConfigError(f"{which} has the unknown key {key!r:.60}. {hint}")
-        if missing := [key for key in _KEYS[:2] if key not in table]:
+        if missing := [key for key in _REQUIRED_KEYS if key not in table]:
             raise ConfigError(f"{which} has no `{missing[0]}`.")
         alarms.append(Alarm(**table))
     return alarms

@@ -18,9 +18,8 @@ from otel_ml._cli.common import ArchiveArgument, ExperimentOption, JsonOption
 
 if TYPE_CHECKING:
     from otel_ml._alarms.actions.actor import ActionResult, Firing
-    from otel_ml._alarms.actions.notice import Notice
     from otel_ml._alarms.engine.monitor import Change
-    from otel_ml._alarms.language.actions import Action
+    from otel_ml._alarms.language.actions import Action, Notice
     from otel_ml._alarms.language.rules import Alarm
 
 
