@@ -1,5 +1,6 @@
 """Alarms in `init`, and their actions."""
 
+import http.server
 import importlib.util
 import json
 import logging
@@ -13,6 +14,7 @@ import pytest
 
 import otel_ml
 from otel_ml import Alarm, ConfigError
+from otel_ml._alarms.engine.evaluator import Evaluator
 from otel_ml._record.journal import Journal
 from support import fake_nvml, wait_for
 from support.alarms import Hook, events
@@ -117,24 +119,45 @@ def test_a_finished_trial_is_not_silent():
 
 
 def test_a_stuck_disk_is_not_a_silent_trial(monkeypatch):
-    write, stuck, free = Journal._write, threading.Event(), threading.Event()
+    """The test moves the clock by hours, so the speed of the machine plays no part."""
+    write, advance, real_ns = Journal._write, Evaluator.advance, time.time_ns
+    stuck, free = threading.Event(), threading.Event()
+    hours, evaluations = 0, 0
 
-    def slow(*arguments):
+    def stuck_write(*arguments):
         stuck.set()
         free.wait()
         write(*arguments)
 
-    with init(Alarm("stall", "silent_s() > 3")) as ctx:
-        monkeypatch.setattr(Journal, "_write", slow)
-        end, longest_s, before = time.monotonic() + 4.5, 0, time.monotonic()
-        while (now := time.monotonic()) < end:
-            ctx.report({"loss": 1})
-            longest_s, before = max(longest_s, now - before), now
-            time.sleep(0.01)
-        free.set()
+    def counted_advance(*arguments):
+        nonlocal evaluations
+        evaluations += 1
+        return advance(*arguments)
 
-    assert stuck.is_set()
-    assert not events(DATA, "firing") or longest_s > 2
+    def wait_for_a_verdict():
+        # The first may have read the clock earlier, and the third shows that the second is done.
+        enough = evaluations + 3
+        wait_for(lambda: evaluations >= enough)
+
+    monkeypatch.setattr(time, "time_ns", lambda: real_ns() + hours * 3600 * 10**9)
+    monkeypatch.setattr(Evaluator, "advance", counted_advance)
+    with init(Alarm("stall", "silent_s() > 9000", then="stop_trial")) as ctx:
+        ctx.flush()
+        monkeypatch.setattr(Journal, "_write", stuck_write)
+        try:
+            ctx.report({"loss": 1})
+            wait_for(stuck.is_set)
+            for _ in range(3):
+                hours += 1
+                ctx.report({"loss": 1})
+            wait_for_a_verdict()
+            assert not ctx.should_stop
+        finally:
+            free.set()
+
+        ctx.flush()
+        hours += 3  # The same time without a report does fire it.
+        wait_for(lambda: ctx.should_stop)
 
 
 @pytest.mark.parametrize("readable", [True, False])
@@ -186,6 +209,31 @@ def test_rules_come_from_the_variable_and_threads_end_with_the_run(tmp_path, mon
 def test_an_action_that_cannot_work_fails_at_set_up(action, hint):
     with pytest.raises(ConfigError, match=f"Alarm 'nan': .*{hint}"):
         fire(action)
+
+
+@pytest.mark.skipif(not HAS_RAY, reason="needs Ray")
+def test_stop_job_reaches_the_jobs_api_through_its_child_process():
+    posts = []
+
+    class JobsApi(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b'{"ray_version": "2.61.0"}')
+
+        def do_POST(self):
+            posts.append(self.path)
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b'{"stopped": true}')
+
+    with http.server.HTTPServer(("127.0.0.1", 0), JobsApi) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        (action,) = fire(f"stop_job:http://127.0.0.1:{server.server_port}/job-7")
+        server.shutdown()
+
+    assert action["detail"] == "exit code 0: the job is asked to stop"
+    assert posts == ["/api/jobs/job-7/stop"]
 
 
 def test_a_dry_run_records_and_does_nothing(caplog):
