@@ -9,19 +9,10 @@ from pathlib import Path
 
 from otel_ml._base.text import natural
 from otel_ml._convert.importing import sidecars
-from otel_ml._convert.importing.files import is_event_file
+from otel_ml._convert.importing.formats.registry import FORMATS, format_of
 from otel_ml._format import layout
 
-TUNE_RESULTS, TUNE_PROGRESS, TRAINER_STATE = "result.json", "progress.csv", "trainer_state.json"
-
-_LOG = re.compile(
-    r"(?i)(\.([ct]sv|jsonl?|ndjson|log|txt|out|err|log\.[\d_.-]+|[oe]\d+)|^(stdout|stderr|log))"
-    r"(\.gz)?$"
-)
-_SUFFIX = re.compile(r"(?i)(?<=.)\.([ct]sv|jsonl?|ndjson|log|txt|out)(\.gz)?$")
-_CHECKPOINT = re.compile(r"checkpoint-\d+")
 _NOT_LOGS = {"node_modules", "site-packages", "__pycache__"}
-_TUNE_STATE = re.compile(r"(experiment_state|basic-variant-state|search_gen_state)-.*\.json")
 
 Skip = Callable[[str, str], None]
 
@@ -32,13 +23,15 @@ class LogGroup:
 
     name: str
     home: str
+    repeats_history: bool
     files: list[str] = field(default_factory=list)
     sidecars: list[str] = field(default_factory=list)
 
 
 def default_experiment(path: Path) -> str:
     path = Path(os.path.abspath(path))
-    is_file = os.path.isfile(path) or (not os.path.exists(path) and _LOG.search(path.name))
+    named_like_a_file = any(each.claims(path.name) and not each.shares_folder for each in FORMATS)
+    is_file = os.path.isfile(path) or (named_like_a_file and not os.path.exists(path))
     return (path.parent if is_file else path).name or "imported"
 
 
@@ -50,81 +43,71 @@ def discover(path: Path, archive: Path, skip: Skip) -> list[LogGroup]:
     elif os.path.isfile(root):
         root, only = os.path.split(root)
         beside = [name for name in sidecars.NAMES if os.path.isfile(os.path.join(root, name))]
-        return _groups(root, [(root, [only], beside)], skip)
+        return _groups(root, [(root, [only], beside)])
     else:
         return []
-    sorted_out = []
+    found = []
     for folder, names in folders:
         logs = [name for name in names if _is_log(os.path.join(folder, name), name, skip)]
-        sorted_out.append((folder, logs, [name for name in names if name in sidecars.NAMES]))
-    return _groups(root, sorted_out, skip)
+        found.append((folder, logs, [name for name in names if name in sidecars.NAMES]))
+    return _groups(root, found)
 
 
 def _is_log(path: str, name: str, skip: Skip) -> bool:
     if name in sidecars.NAMES:
         return False
-    if is_event_file(name) or (_LOG.search(name) and not _is_foreign(path, name, skip)):
-        return True
-    if not _LOG.search(name):
-        sheet = name.lower().endswith((".xlsx", ".xls", ".ods"))
-        skip(path, "save a workbook as CSV" if sheet else "not named like a log")
-    return False
+    if not any(each.claims(name) for each in FORMATS):
+        is_workbook = name.lower().endswith((".xlsx", ".xls", ".ods"))
+        skip(path, "save a workbook as CSV" if is_workbook else "not named like a log")
+        return False
+    why = next(filter(None, (each.why_ignored(name) for each in FORMATS)), None)
+    if why is None and _is_otlp(path, name):
+        why = "OTLP needs no import: `otel-ml sql` and otel_ml.read open it where it is"
+    if why:
+        skip(path, why)
+    return not why
 
 
-def _is_foreign(path: str, name: str, skip: Skip) -> bool:
-    if _TUNE_STATE.fullmatch(name):
-        skip(path, "Tune's own state, with no history")
-        return True
-    if layout.OTLP_FILE.search(name):
-        try:
-            with open(path, "rb") as file:
-                head = file.read(200)
-        except OSError:
-            return False
-        if re.search(rb'"resource(Logs|Spans|Metrics)"', head):
-            skip(path, "OTLP needs no import: `otel-ml sql` and otel_ml.read open it where it is")
-            return True
-    return False
+def _is_otlp(path: str, name: str) -> bool:
+    if not layout.OTLP_FILE.search(name):
+        return False
+    try:
+        with open(path, "rb") as file:
+            return bool(re.search(rb'"resource(Logs|Spans|Metrics)"', file.read(200)))
+    except OSError:
+        return False
 
 
-def _groups(
-    root: str, folders: list[tuple[str, list[str], list[str]]], skip: Skip
-) -> list[LogGroup]:
+def _groups(root: str, folders: list[tuple[str, list[str], list[str]]]) -> list[LogGroup]:
+    """Each of `folders` is a path, the names of its logs and the names of its sidecars."""
     groups: dict[str, LogGroup] = {}
-
-    def add(home: str, name: str, file: str, beside: list[str]) -> None:
-        if home not in groups:
-            groups[home] = LogGroup(name, os.path.realpath(home))
-        groups[home].files.append(file)
-        groups[home].sidecars = beside or groups[home].sidecars
-
-    def name_of(path: str) -> str:
-        inside = path.startswith(os.path.join(root, ""))
-        name = os.path.relpath(path, root) if inside else os.path.basename(path)
-        return name.replace(os.sep, "/") or "trial"
-
-    for folder, names, others in folders:
-        beside = [os.path.join(folder, name) for name in others]
-        shared = {
-            n for n in names if is_event_file(n) or n.lower() in (TUNE_RESULTS, TUNE_PROGRESS)
-        }
-        # Tune's results come first: they know best where an attempt begins.
-        for name in sorted(names, key=lambda n: (n.lower() != TUNE_RESULTS, natural(n))):
-            file = os.path.join(folder, name)
-            if name in shared:
-                add(folder, name_of(folder), file, beside)
-            elif name.lower() == TRAINER_STATE:
-                within = _CHECKPOINT.fullmatch(os.path.basename(folder))
-                output = os.path.dirname(folder) if within else folder
-                add(os.path.join(output, TRAINER_STATE), name_of(output), file, [])
-            elif name.lower() == "metrics.csv" and not shared:
-                add(file, name_of(folder), file, beside)
-            else:
-                add(file, _SUFFIX.sub("", name_of(file)), file, beside)
+    for folder, names, sidecar_names in folders:
+        formats = {name: format_of(name) for name in names}
+        folder_is_trial = any(each.shares_folder for each in formats.values())
+        for name in sorted(names, key=lambda n: (n.lower() != formats[n].main_file, natural(n))):
+            path = os.path.join(folder, name)
+            place = formats[name].place(path, folder_is_trial=folder_is_trial)
+            if place.home not in groups:
+                groups[place.home] = LogGroup(
+                    name=_trial_name(place.named_after, root),
+                    home=os.path.realpath(place.home),
+                    repeats_history=formats[name].repeats_history,
+                )
+            group = groups[place.home]
+            group.files.append(path)
+            if place.takes_sidecars and sidecar_names:
+                group.sidecars = [os.path.join(folder, each) for each in sidecar_names]
     for home, group in groups.items():
-        if home.endswith(TRAINER_STATE):
+        # The file at home is the final one, and the others are copies made on the way.
+        if group.repeats_history:
             group.files.sort(key=lambda file: (file == home, natural(file)))
     return list(groups.values())
+
+
+def _trial_name(path: str, root: str) -> str:
+    is_inside = path.startswith(os.path.join(root, ""))
+    name = os.path.relpath(path, root) if is_inside else os.path.basename(path)
+    return name.replace(os.sep, "/") or "trial"
 
 
 def _walk(root: str, archive: str, skip: Skip) -> Iterator[tuple[str, list[str]]]:

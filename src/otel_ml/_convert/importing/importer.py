@@ -1,6 +1,7 @@
 """One `otel-ml import`: passes over a tree, each adding what the archive lacks."""
 
 import collections
+import itertools
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -9,12 +10,13 @@ from pathlib import Path
 
 from otel_ml._base import limits
 from otel_ml._convert.importing import discovery, sidecars
-from otel_ml._convert.importing.discovery import TUNE_PROGRESS, TUNE_RESULTS, LogGroup
-from otel_ml._convert.importing.files import EMPTY, LogFile
+from otel_ml._convert.importing.discovery import LogGroup
+from otel_ml._convert.importing.files import LogFile
+from otel_ml._convert.importing.formats.registry import format_of
 from otel_ml._convert.importing.ledger import PART, ImportedTrial, Ledger
 from otel_ml._convert.importing.merging import Log, Merger
 from otel_ml._convert.importing.output import Output
-from otel_ml._convert.importing.points import NotALog, Unreadable
+from otel_ml._convert.importing.points import EMPTY, NotALog, Unreadable
 from otel_ml._model.life_cycle import HEARTBEAT_S
 from otel_ml._model.params import check_name, encodable
 
@@ -72,18 +74,18 @@ class Importer:
     def run(self, progress: Callable[[int, int], None] = lambda done, total: None) -> None:
         """One pass. Files that have not changed since the last one are not opened."""
         groups = discovery.discover(self._path, self._directory, self.skipped.__setitem__)
-        # Files that are where they were have first call on their trials, then files that moved,
-        # and last those that took another's place.
+        # Trials are matched first with files that have not moved, then with files that have, and
+        # last with files that took another's place.
         homes = {home.split(PART)[0] for home in self._ledger.by_home}
         groups.sort(key=lambda group: encodable(group.home) not in homes)
         later: list[LogGroup] = []
         for done, group in enumerate(groups):
             progress(done - len(later), len(groups))
-            if not self._take(group, patient=True):
+            if not self._take(group, may_wait=True):
                 later.append(group)
             self.beat()
         for group in later:
-            self._take(group, patient=False)
+            self._take(group, may_wait=False)
         progress(len(groups), len(groups))
         self._output.flush()
 
@@ -104,7 +106,7 @@ class Importer:
     def close(self) -> None:
         self._output.close()
 
-    def _take(self, group: LogGroup, *, patient: bool) -> bool:
+    def _take(self, group: LogGroup, *, may_wait: bool) -> bool:
         """False if the group must wait until the others have had their turn."""
         versions = _versions([*group.files, *group.sidecars])
         if versions == self._versions.get(group.home):
@@ -118,7 +120,7 @@ class Importer:
             home = encodable(f"{group.home}{PART}{part}" if part else group.home)
             name = f"{group.name}/{part}" if part and len(parts) > 1 else group.name
             if home not in self.entries:
-                if (trial := self._trial(home, encodable(name), logs, patient)) is None:
+                if (trial := self._trial(home, encodable(name), logs, may_wait)) is None:
                     return False
                 self._ledger.claim(trial)
                 self.entries[home] = TrialResult(Merger(trial, self._output))
@@ -126,7 +128,7 @@ class Importer:
             entry.merger.merge(logs, params, sidecars.failure(group.sidecars), live=live)
             entry.files, entry.kinds = [log.path for log in logs], kinds
             counts = [len(log.points) for log in logs]
-            entry.values = max(counts) if kinds == ["Trainer"] else sum(counts)
+            entry.values = max(counts) if group.repeats_history else sum(counts)
             entry.metrics = len({name for log in logs for name in log.points.metrics()})
             for log in logs:
                 self.notes[log.path] |= log.points.notes.lines()
@@ -143,18 +145,18 @@ class Importer:
         kinds: dict[str, None] = {}
         paths = [path for path in group.files if path in versions]
         # Checkpoints of several runs may share a folder, and the last one written is the latest.
-        if group.home.endswith(discovery.TRAINER_STATE):
+        if group.repeats_history:
             paths.sort(key=lambda path: versions[path][1])
         for path in paths:
-            if os.path.basename(path).lower() == TUNE_PROGRESS and self._prefers_json(group, kinds):
-                self.skipped[path] = "result.json has the same results, and more"
+            if why := self._why_redundant(path, group, kinds):
+                self.skipped[path] = why
                 continue
             named = path == os.path.abspath(self._path)
             file = self._files.get(path) or LogFile(path, self._wanted, named=named)
             if live:
                 self._files[path] = file
             try:
-                reading = file.read(final=not live)
+                parsed = file.read(final=not live)
             except Unreadable as error:
                 self.skipped[path] = str(error)
                 if named or not isinstance(error, NotALog):
@@ -162,30 +164,35 @@ class Importer:
                 continue
             self.skipped.pop(path, None)
             self.faulty.discard(path)
-            kinds[reading.kind] = None
-            for part, points in reading.parts.items():
+            kinds[parsed.kind] = None
+            for part, points in parsed.parts.items():
                 parts[part].append(Log(path, points, max(1, versions[path][1])))
         filled = {part: logs for part, logs in parts.items() if any(log.points for log in logs)}
         if not filled:
-            for log in (log for logs in parts.values() for log in logs):
+            for log in itertools.chain.from_iterable(parts.values()):
                 found = "; ".join(log.points.notes.lines().values())
                 self.skipped[log.path] = found or "it holds parameters and no metrics"
         return filled, list(kinds)
 
-    def _prefers_json(self, group: LogGroup, kinds: dict[str, None]) -> bool:
-        # While Tune runs, either file may get a result first.
+    def _why_redundant(self, path: str, group: LogGroup, kinds: dict[str, None]) -> str | None:
+        """Why `path` need not be read, given the kinds of log that its group has given so far."""
+        log_format = format_of(os.path.basename(path))
         first = group.files[0]
-        is_live = first in self._files and os.path.basename(first).lower() == TUNE_RESULTS
-        is_due = first in self.skipped and (
+        is_main = os.path.basename(first).lower() == log_format.main_file
+        # While the job runs, either file may get a result first.
+        has_nothing_yet = first in self.skipped and (
             self.skipped[first] == EMPTY or first not in self.faulty
         )
-        return "Tune" in kinds or (is_live and is_due)
+        is_awaited = is_main and first in self._files and has_nothing_yet
+        if log_format.name in kinds or is_awaited:
+            return log_format.why_redundant(os.path.basename(path))
+        return None
 
-    def _trial(self, home: str, name: str, logs: list[Log], patient: bool) -> ImportedTrial | None:
+    def _trial(self, home: str, name: str, logs: list[Log], may_wait: bool) -> ImportedTrial | None:
         filled = [log.points for log in logs if log.points]
         known = self._ledger.by_home.get(home)
         if known and not self._ledger.is_claimed(known):
-            if not patient or PART in home:
+            if not may_wait or PART in home:
                 return known
             same = (s.lacking(points) is not None for s in known.sources for points in filled)
             return known if any(same) else None

@@ -8,11 +8,17 @@ from typing import IO
 from otel_ml._base.text import encoding_of
 from otel_ml._convert.importing.points import NotALog, Notes, Unreadable
 
-LONGEST = 64 << 20
-_PIECE = 1 << 20
+MAX_LINE_CHARS = 64 << 20
+_PIECE_BYTES = 1 << 20
 _END = re.compile(r"\r*\n|\r+")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _CONTROL = re.compile("[\x01-\x07\x0e-\x19\x1c-\x1f]")
+_COMMENT = re.compile(r"\s*(//|#|```|$)")
+
+
+def is_blank(line: str) -> bool:
+    """Whether a line is empty, a comment or a fence of Markdown."""
+    return bool(_COMMENT.match(line))
 
 
 class Lines:
@@ -27,7 +33,7 @@ class Lines:
 
     def read(self, file: IO[bytes], *, final: bool) -> Iterator[str]:
         file.seek(self.offset)
-        while piece := file.read(_PIECE):
+        while piece := file.read(_PIECE_BYTES):
             if self._decoder is None and len(piece) < 4 and not final:
                 return
             text = self._decode(piece)
@@ -39,8 +45,10 @@ class Lines:
                 line, self.rest = self.rest + line, ""
                 yield self._tidy(line)
             self.rest += rest
-            if len(self.rest) > LONGEST:
-                raise Unreadable(f"line {self.number + 1} is longer than {LONGEST >> 20} MiB")
+            if len(self.rest) > MAX_LINE_CHARS:
+                raise Unreadable(
+                    f"line {self.number + 1} is longer than {MAX_LINE_CHARS >> 20} MiB"
+                )
         if final and self.rest:
             yield self.take_rest()
 

@@ -7,9 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from otel_ml._convert.importing import restarts
-from otel_ml._convert.importing.discovery import TRAINER_STATE
-from otel_ml._convert.importing.event_files import writer_of
-from otel_ml._convert.importing.files import is_event_file
+from otel_ml._convert.importing.formats.registry import format_of
 from otel_ml._convert.importing.ledger import ImportedFile, ImportedRun, ImportedTrial
 from otel_ml._convert.importing.output import Output, digest
 from otel_ml._convert.importing.points import NO_TIME, Points
@@ -63,7 +61,7 @@ class Merger:
         for log in logs:
             source, fresh = self._recognise(log, taken)
             # Each checkpoint's state repeats the history of those before it.
-            if log.name.lower() != TRAINER_STATE:
+            if not format_of(log.name).repeats_history:
                 taken.add(source)
             if fresh:
                 self._add(log, source, fresh, live)
@@ -109,19 +107,21 @@ class Merger:
     def _recognise(self, log: Log, taken: set[ImportedFile]) -> tuple[ImportedFile, Sequence[int]]:
         if (before := self._merged.get(log.path)) and before[0] is log.points:
             return before[2], range(before[1], len(log.points))
-        by_line = not (is_event_file(log.name) or log.name.lower() == TRAINER_STATE)
+        by_line = format_of(log.name).may_end_mid_row
         sources = [source for source in reversed(self.trial.sources) if source not in taken]
         for source in sorted(sources, key=lambda source: source.file != log.name):
             is_own = source.file == log.name
             fresh = source.lacking(log.points, amend=is_own and by_line)
             if fresh is not None and (is_own or source.blocks):
                 shrunk = not fresh and len(log.points) + len(source.runs) - 1 < source.size
-                if shrunk and log.name.lower() != TRAINER_STATE:
+                if shrunk and not format_of(log.name).repeats_history:
                     log.points.notes.add("it gives fewer values than were imported; those stay")
                 return source, fresh
         if any(source.file == log.name for source in sources):
             log.points.notes.add("it contradicts what was imported, so all of it is a new attempt")
-        return ImportedFile(new_span_id(), log.name, writer_of(log.name)[1]), range(len(log.points))
+        return ImportedFile(
+            new_span_id(), log.name, format_of(log.name).writer_of(log.name)[1]
+        ), range(len(log.points))
 
     def _add(self, log: Log, source: ImportedFile, fresh: Sequence[int], live: bool) -> None:
         points, run = log.points, source.runs[-1] if source.runs else None
@@ -152,7 +152,7 @@ class Merger:
         seat = restarts.find_placement(self.trial, source, stretch, start_ns)
         launch, rank, guest = seat or (new_span_id(), 0, False)
         subject = RunKey(self.trial.name, new_span_id(), rank)
-        host = encodable(log.points.host or writer_of(log.name)[0])
+        host = encodable(log.points.host or format_of(log.name).writer_of(log.name)[0])
         run = ImportedRun(subject, source, launch, guest, start_ns, start_ns, host)
         if not guest:
             run.params, run.params_digest = self._params, self._digest

@@ -9,10 +9,15 @@ from otel_ml._base import limits
 from otel_ml._model.params import encodable
 
 NO_TIME = -1
+EMPTY = "it is empty"  # The message for a file that has nothing yet.
 # Loggers write these beside every other metric, whatever its counter, so they prove nothing.
 IGNORED_FOR_RESTARTS = frozenset({"epoch", "Epoch", "EPOCH", "hp_metric"})
 
 _MAX_NOTES = 40
+
+# A metric's name as stored, its last step, what that step counted, and its epoch. A plain tuple,
+# because one is made for every value.
+_LastPoint = tuple[str, int, str, float]
 
 
 class Unreadable(Exception):
@@ -57,14 +62,13 @@ class Points:
         self.host = ""
         self.done = self.has_times = False
         self.notes = notes
-        # For each name as given: the name as stored, its last step, what that counted, its epoch.
-        self._last: dict[str, tuple[str, int, str, float]] = {}
+        self._last: dict[str, _LastPoint] = {}  # By the name as given.
 
     def __len__(self) -> int:
         return len(self.names)
 
     def metrics(self) -> list[str]:
-        return [last[0] for last in self._last.values()]
+        return [name for name, *_ in self._last.values()]
 
     def restart(self) -> None:
         self.restarts.add(len(self.names))
@@ -82,10 +86,10 @@ class Points:
         self.has_times = self.has_times or time_ns is not None
         for given, value in values.items():
             if (last := self._last.get(given)) is not None:
-                name = last[0]
-                at = min(last[1] + 1, limits.STEP_RANGE[-1]) if step is None else step
-                if at < last[1] or epoch < last[3] or axis != last[2]:
-                    self._judge(last, axis, epoch)
+                name, last_step, last_axis, last_epoch = last
+                at = min(last_step + 1, limits.STEP_RANGE[-1]) if step is None else step
+                if at < last_step or epoch < last_epoch or axis != last_axis:
+                    self._note_going_back(last, axis, epoch)
             elif self._admits(name := encodable(given)):
                 at = step or 0
             else:
@@ -98,7 +102,7 @@ class Points:
             self.values.append(value if value == value else math.nan)
             opens = False
 
-    def _judge(self, last: tuple[str, int, str, float], axis: str, epoch: float) -> None:
+    def _note_going_back(self, last: _LastPoint, axis: str, epoch: float) -> None:
         name, _, last_axis, last_epoch = last
         if name in IGNORED_FOR_RESTARTS:
             return
@@ -125,10 +129,13 @@ class Points:
 class ParsedFile:
     """One file so far. A table of several trials has a part for each; most have only part ""."""
 
-    def __init__(self, kind: str = "") -> None:
-        self.kind = kind
+    def __init__(self) -> None:
+        self.kind = ""  # The name of its format.
         self.notes = Notes()
         self.parts: dict[str, Points] = {}
+
+    def is_empty(self) -> bool:
+        return not any(self.parts.values()) and not self.part().params
 
     def part(self, name: str = "") -> Points:
         if (points := self.parts.get(name)) is None:

@@ -47,9 +47,8 @@ def params(paths: Sequence[str], note: Callable[[str, str], None]) -> dict[str, 
         try:
             text = _text(path)
             given = json.loads(text) if path.endswith(".json") else yaml.load(text, _Loader)
-        except (
-            Exception
-        ) as error:  # PyYAML passes on whatever a malformed value makes Python raise.
+        # PyYAML passes on whatever a malformed value makes Python raise.
+        except Exception as error:
             note(path, f"no parameters were read: {' '.join(str(error).split())[:200]}")
         else:
             found |= clean(given)
@@ -62,7 +61,8 @@ def failure(paths: Sequence[str]) -> LoggedFailure | None:
         with contextlib.suppress(OSError, Unreadable):
             text = re.sub(r"\x1b\[[0-9;]*m", "", _text(path))
             if times := text.count("Failure #"):
-                kind, message = ([("Error", "see error.txt"), *_EXCEPTION.findall(text)])[-1]
+                raised = _EXCEPTION.findall(text)
+                kind, message = raised[-1] if raised else ("Error", "see error.txt")
                 error = {"exception.type": kind, "exception.message": message[:1000]}
                 error["exception.stacktrace"] = text[-limits.TEXT_CHARS :]
                 return LoggedFailure(clean(error), times, os.stat(path).st_mtime_ns)

@@ -1,5 +1,6 @@
-"""Numbers, steps and times as people and programs write them."""
+"""Names, numbers, steps and times as people and programs write them."""
 
+import functools
 import math
 import re
 import unicodedata
@@ -31,6 +32,12 @@ STAMP = re.compile(
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 
 
+@functools.lru_cache(maxsize=1 << 16)
+def normal_name(name: str) -> str:
+    """`Global Step`, `global_step` and `globalStep` are one name."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name)).lower()
+
+
 def _tidy(text: str) -> str:
     if not text.isascii():
         text = unicodedata.normalize("NFKC", text).translate(_SIGNS)
@@ -51,6 +58,18 @@ def number(text: str, decimal: str = ".") -> float | None:
     if decimal == ",":
         text = "" if "." in text else text.replace(",", ".")
     return float(text) if _PLAIN.fullmatch(text) else _WORDS.get(text.lower())
+
+
+def as_float(value: Any) -> float | None:
+    """The number that a cell or a JSON value is."""
+    if isinstance(value, str):
+        return number(value)
+    if isinstance(value, int | float):
+        try:
+            return float(value)
+        except OverflowError:
+            return math.inf if value > 0 else -math.inf
+    return None
 
 
 def decimal_marks(text: str) -> str:

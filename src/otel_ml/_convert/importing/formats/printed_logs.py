@@ -6,11 +6,14 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
-from otel_ml._convert.importing import cells
-from otel_ml._convert.importing.points import ParsedFile
-from otel_ml._convert.importing.rows import HELD_OUT, STEPS, Rows, in_split, like_a_metric, plain
+from otel_ml._convert.importing.formats import cells
+from otel_ml._convert.importing.formats.cells import normal_name
+from otel_ml._convert.importing.formats.open_log import OpenLog
+from otel_ml._convert.importing.formats.protocol import LogFormat, LogReader
+from otel_ml._convert.importing.formats.rows import HELD_OUT, STEPS, Rows, in_split, like_a_metric
+from otel_ml._convert.importing.points import NotALog, ParsedFile
 
-_LONGEST = 100_000
+_MAX_LINE_CHARS = 100_000
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]|\x08+")
 _NUMBER = r"[+-]?(?:(?:\d[\d.,]{0,40}\d|\d\.?|\.\d{1,40})(?:e[+-]?\d{1,4})?|nan|inf(?:inity)?)"
 _PAIR = re.compile(
@@ -44,24 +47,46 @@ _SECTION = re.compile(rf"(?i)\W{{0,80}}(?:({HELD_OUT})|train|training)\W{{0,80}}
 _KATIB = re.compile(r"\{metricName: ([^\s,]{1,200}), metricValue: ")
 _SETTINGS = re.compile(r"\bNamespace\(")
 _CLOCKS = ("timestamp", "time", "ts", "walltime")
+_OTHER_FILE_NAMES = re.compile(r"(?i)(\.(err|log\.[\d_.-]+|[oe]\d+)|^(stdout|stderr|log))(\.gz)?$")
 
 
-class PrintedReader:
+class PrintedFormat(LogFormat):
+    name = "text"
+    extensions = (".log", ".txt", ".out")
+
+    def claims(self, file_name: str) -> bool:
+        return super().claims(file_name) or bool(_OTHER_FILE_NAMES.search(file_name))
+
+    def reader_for(self, log: OpenLog) -> LogReader:
+        return PrintedReader(log.parsed, log.wanted)
+
+
+class PrintedReader(LogReader):
     """Each line is judged by what came before it, so a file reads the same as it grows."""
 
-    def __init__(self, reading: ParsedFile, wanted: Sequence[str]) -> None:
-        reading.kind = "text"
-        self.convincing = bool(wanted)  # Whether this looks like a training log.
-        self._reading, self._wanted = reading, wanted
+    def __init__(self, parsed: ParsedFile, wanted: Sequence[str]) -> None:
+        self._looks_like_training = bool(wanted)
+        self._parsed, self._wanted = parsed, wanted
         self._rows: dict[int, Rows] = {}
         self._taken: set[str] = set()
         self._heading: dict[str, Any] = {}  # As from "Epoch 3/10" on a line of its own.
         self._section = ""  # As from "Validation" on a line of its own.
 
-    def line(self, line: str, number: int) -> None:
+    def read(self, log: OpenLog) -> int | None:
+        for number, line in log.new_lines():
+            self._line(line, number)
+        return log.lines_offset()
+
+    def check(self, log: OpenLog) -> None:
+        if not (self._looks_like_training or log.named):
+            raise NotALog("no line looks like a metric; --metric NAME takes one")
+        if self._wanted and self._parsed.is_empty() and not self._parsed.notes.lines():
+            raise NotALog("no name given with --metric has a value")
+
+    def _line(self, line: str, number: int) -> None:
         where = f"line {number}"
-        if len(line) > _LONGEST:
-            self._reading.notes.add(f"skipped lines of over {_LONGEST:,} characters", where)
+        if len(line) > _MAX_LINE_CHARS:
+            self._parsed.notes.add(f"skipped lines of over {_MAX_LINE_CHARS:,} characters", where)
             return
         if not line.isascii():
             line = unicodedata.normalize("NFKC", line).replace("−", "-")
@@ -78,7 +103,7 @@ class PrintedReader:
             return
         line, counters = _JOINED.sub(r"\1_", line), dict[str, int]()
         for found in _COUNTER.finditer(line):  # A later one is as in "best at epoch 3".
-            counters.setdefault(plain(found["name"]), int(found["count"].replace(",", "")))
+            counters.setdefault(normal_name(found["name"]), int(found["count"].replace(",", "")))
         if (section := _SECTION.fullmatch(line)) or counters:
             self._section = (section and section[1]) or ""
         # A batch number alone says nothing of how far the run is.
@@ -99,18 +124,18 @@ class PrintedReader:
             # Ranks print out of step with each other, which would look like restarts.
             own = int(rank[1] or rank[2]) if rank else 0
             if own not in self._rows:
-                self._rows[own] = Rows(self._reading, part=f"rank={own}" if own else "")
+                self._rows[own] = Rows(self._parsed, part=f"rank={own}" if own else "")
             self._rows[own].add({**carried, **counters, **row}, where, time_ns)
 
-    def _pairs(self, line: str, counted: bool, where: str) -> dict[str, Any]:
+    def _pairs(self, line: str, has_counter: bool, where: str) -> dict[str, Any]:
         pairs = [pair for pair in _PAIR.finditer(line) if not self._is_address(pair)]
         numbers = [pair for pair in pairs if pair["number"]]
-        telling = any(like_a_metric(pair["name"]) for pair in numbers)
+        names_a_metric = any(like_a_metric(pair["name"]) for pair in numbers)
         # Settings are mostly whole numbers in prose; measurements have a fraction.
-        measured = any(pair["equals"] and not pair["number"].isdigit() for pair in numbers)
-        bare = bool(numbers) and all(pair["equals"] for pair in numbers)
-        bare = bare and not re.search(r"[^\W\d]", _PAIR.sub("", line))
-        self.convincing |= telling or bare or (counted and measured)
+        has_fraction = any(pair["equals"] and not pair["number"].isdigit() for pair in numbers)
+        only_pairs = bool(numbers) and all(pair["equals"] for pair in numbers)
+        only_pairs = only_pairs and not re.search(r"[^\W\d]", _PAIR.sub("", line))
+        self._looks_like_training |= names_a_metric or only_pairs or (has_counter and has_fraction)
         row: dict[str, Any] = {}
         split, at = self._section, 0
         for pair in pairs:
@@ -125,19 +150,30 @@ class PrintedReader:
             if not pair["number"]:
                 if known or (like_a_metric(given) and not self._wanted):
                     what = f"skipped values of {name!r:.60} that are no numbers"
-                    self._reading.notes.add(what, f"{pair['other']!r} in {where}")
-                elif (counted or telling) and pair["other"][:1].isdigit() and not self._wanted:
+                    self._parsed.notes.add(what, f"{pair['other']!r} in {where}")
+                elif (
+                    (has_counter or names_a_metric)
+                    and pair["other"][:1].isdigit()
+                    and not self._wanted
+                ):
                     what = "skipped values that are more than a number"
-                    self._reading.notes.add(what, f"{given}={pair['other']} in {where}")
-            elif plain(given) in STEPS or (given in _CLOCKS and cells.time_ns(pair["number"])):
+                    self._parsed.notes.add(what, f"{given}={pair['other']} in {where}")
+            elif normal_name(given) in STEPS or (
+                given in _CLOCKS and cells.time_ns(pair["number"])
+            ):
                 row[given.lower()] = pair["number"]
             elif known or (
-                not self._wanted and (counted or telling or (pair["equals"] and (measured or bare)))
+                not self._wanted
+                and (
+                    has_counter
+                    or names_a_metric
+                    or (pair["equals"] and (has_fraction or only_pairs))
+                )
             ):
                 self._take(row, name, pair["number"], where)
             elif not self._wanted:
                 what = "skipped names that look like settings; --metric NAME takes one"
-                self._reading.notes.add(what, f"{given!r:.60} in {where}")
+                self._parsed.notes.add(what, f"{given!r:.60} in {where}")
         return row
 
     def _with_equals(self, spaced: re.Match[str]) -> str:
@@ -156,9 +192,9 @@ class PrintedReader:
         marks = cells.decimal_marks(text) if "," in text else "."
         if len(marks) != 1 or (value := cells.number(text, marks)) is None:
             what = f"skipped values of {name!r:.60} that could be read in two ways or none"
-            self._reading.notes.add(what, f"{text!r} in {where}")
+            self._parsed.notes.add(what, f"{text!r} in {where}")
         elif name in row:
-            self._reading.notes.add(f"skipped a second {name!r:.60} on one line", where)
+            self._parsed.notes.add(f"skipped a second {name!r:.60} on one line", where)
         else:
             row[name] = value
             self._taken.add(name)
@@ -174,4 +210,4 @@ class PrintedReader:
         for pair in _PAIR.finditer(line):
             if pair["equals"]:
                 value = cells.setting((pair["number"] or pair["other"]).rstrip(")"))
-                self._reading.part().params[pair["name"]] = value
+                self._parsed.part().params[pair["name"]] = value

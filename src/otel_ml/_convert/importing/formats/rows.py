@@ -1,15 +1,15 @@
 """Which fields of a row are its step, its time, its trial and its metrics."""
 
-import functools
 import math
 import re
-import unicodedata
 from typing import Any
 
-from otel_ml._convert.importing import cells
+from otel_ml._convert.importing.formats import cells
+from otel_ml._convert.importing.formats.cells import normal_name
+from otel_ml._convert.importing.formats.tune import TuneRows
 from otel_ml._convert.importing.points import ParsedFile, Points
 
-# As `plain` spells them, and in order of preference.
+# As `normal_name` spells them, and in order of preference.
 STEPS = (
     *("trainingiteration", "globalstep", "trainerglobalstep", "trainglobalstep", "step"),
     *("currentsteps", "iteration", "iter", "epoch", "episode", "round", "timestep"),
@@ -22,9 +22,6 @@ _TRIALS = ("experiment", "run", "runid", "runname", "trial", "trialid", "fold")
 _PERHAPS_TRIALS = ("model", "seed", "rank")
 _NAMES = ("metric", "metricname", "tag", "key", "name", "variable")
 _KNOWN = frozenset((*STEPS, *_TIMES, *_SPLITS, *_TRIALS, *_PERHAPS_TRIALS, *_NAMES, "value"))
-_TUNE_OWN = {"done", "pid", "date", "hostname", "nodeip", "trialid", "experimentid"}
-_TUNE_OWN |= {"experimenttag", "checkpointdirname", "shouldcheckpoint", "iterationssincerestore"}
-_TUNE_SIGNS = {"timethisiters", "timetotals", "iterationssincerestore", "trialid"}
 _LIKE_A_METRIC = re.compile(
     r"(?i)loss|accuracy|reward|perplexity|precision|recall"
     r"|(?<![a-z])(acc|auc|f1|ppl|mse|mae|rmse|bleu|wer|m?iou)(?![a-z])"
@@ -37,55 +34,45 @@ _HELD_OUT = re.compile(rf"(?i)({HELD_OUT})(?![a-z])")
 _OWN_SPLIT = re.compile(rf"(?i)({HELD_OUT}|train|training)[_/.-]")
 
 
-@functools.lru_cache(maxsize=1 << 16)
-def plain(name: str) -> str:
-    """`Global Step`, `global_step` and `globalStep` are one name."""
-    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name)).lower()
-
-
 def like_a_metric(name: str) -> bool:
     return bool(_LIKE_A_METRIC.search(name))
 
 
 def in_split(split: str, name: str) -> str:
     """`val/loss` for the `loss` of split `val`, but `val_loss` as it is."""
-    is_apart = not split or plain(name) == "epoch"
-    return (
-        name
-        if is_apart or (_HELD_OUT.match(split) and _OWN_SPLIT.match(name))
-        else f"{split}/{name}"
-    )
+    if not split or normal_name(name) == "epoch":
+        return name
+    says_its_split = _HELD_OUT.match(split) and _OWN_SPLIT.match(name)
+    return name if says_its_split else f"{split}/{name}"
 
 
 class Rows:
-    """Adds flat rows to a reading. `strict` is for tables, where every row has a step or none."""
+    """Adds flat rows to a parsed file. `strict` is for tables, where every row has a step or none."""
 
-    def __init__(self, reading: ParsedFile, *, strict: bool = False, part: str = "") -> None:
+    def __init__(self, parsed: ParsedFile, *, strict: bool = False, part: str = "") -> None:
         self.axis = ""  # What the last step counted.
         self.has_steps = False
-        self._reading, self._strict = reading, strict
-        self._note = reading.notes.add
+        self.tune = TuneRows(parsed)
+        self._parsed, self._strict = parsed, strict
+        self._note = parsed.notes.add
         self._part = self._trial = part
         self._main_split: str | None = None
         self._step: int | None = None
         self._fractional = False
         self._unstepped = 0
-        self._tune: dict[str, Any] | None = None
         self._numeric: set[str] = set()
 
     def add(
         self, row: dict[str, Any], where: str, time_ns: int | None = None, config: Any = None
     ) -> None:
         """Takes `row` apart."""
-        known: dict[str, str] = {}
+        known: dict[str, str] = {}  # The keys that have a role, by normal name.
         for key in row:
-            if (name := plain(key)) in _KNOWN and row[key] is not None and row[key] != "":
+            if (name := normal_name(key)) in _KNOWN and row[key] is not None and row[key] != "":
                 known.setdefault(name, key)
-        is_long = "value" in known and any(
-            isinstance(row.get(known.get(n, "")), str) for n in _NAMES
-        )
-        tuned = "trainingiteration" in known and any(plain(key) in _TUNE_SIGNS for key in row)
-        epoch = _number(row[known["epoch"]]) if "epoch" in known else None
+        is_long = "value" in known and _name_column(row, known) is not None
+        tuned = self.tune.is_result(row, known)
+        epoch = cells.as_float(row[known["epoch"]]) if "epoch" in known else None
         before = self._step
         try:
             step = self._take_step(row, known, epoch)
@@ -98,12 +85,11 @@ class Rows:
             self._note(f"skipped trials after the first {_MAX_TRIALS:,}", where)
             return
         if tuned:
-            self._take_tune(row, points)
+            self.tune.take(row, points)
         if isinstance(config, dict):
             points.params = config
         split = "" if tuned else self._take_split(row, known)
-        if is_long:
-            label = next(known[n] for n in _NAMES if isinstance(row.get(known.get(n, "")), str))
+        if is_long and (label := _name_column(row, known)) is not None:
             name, value = row.pop(label), row.pop(known["value"])
             row.pop("attempt", None)
             row[name] = value
@@ -149,7 +135,7 @@ class Rows:
                 del row[key]
                 return time_ns
             # A small `time` is a duration, and so a metric.
-            if name not in ("time", "walltime", "ts") or _number(given) is None:
+            if name not in ("time", "walltime", "ts") or cells.as_float(given) is None:
                 del row[key]
                 self._note(
                     f"cannot tell the time from {key!r}, so its values take a nearby one; write "
@@ -162,46 +148,34 @@ class Rows:
         self._trial = _take_labels(row, known, _TRIALS) or self._trial
         if more := _take_labels(row, known, _PERHAPS_TRIALS):
             part = f"{self._trial}/{more}" if self._trial else more
-            is_same = goes_on and self._reading.parts and self._part.startswith(self._trial)
-            part = self._part if is_same and part not in self._reading.parts else part
+            is_same = goes_on and self._parsed.parts and self._part.startswith(self._trial)
+            part = self._part if is_same and part not in self._parsed.parts else part
         else:
             part = self._part if self._part.startswith(f"{self._trial}/") else self._trial
-        if part not in self._reading.parts and len(self._reading.parts) >= _MAX_TRIALS:
+        if part not in self._parsed.parts and len(self._parsed.parts) >= _MAX_TRIALS:
             return None
         self._part = part
-        return self._reading.part(part)
+        return self._parsed.part(part)
 
     def _take_split(self, row: dict[str, Any], known: dict[str, str]) -> str:
         """Training and validation rows must not make one curve. The former keep their names."""
         keys = [known[name] for name in _SPLITS if name in known]
-        texts = [key for key in keys if isinstance(row[key], str) and _number(row[key]) is None]
+        texts = [
+            key for key in keys if isinstance(row[key], str) and cells.as_float(row[key]) is None
+        ]
         if not (split := "/".join(row.pop(key) for key in texts)):
             return ""
         if self._main_split is None and not any(map(_HELD_OUT.match, split.split("/"))):
-            self._main_split = plain(split)
-        if plain(split) == self._main_split:
+            self._main_split = normal_name(split)
+        if normal_name(split) == self._main_split:
             return ""
         self._note(f"names have {texts[0]!r} in front, to keep its values apart", f"{split!r:.60}")
         return split
 
-    def _take_tune(self, row: dict[str, Any], points: Points) -> None:
-        self._reading.kind = "Tune"
-        own = {plain(key): row.pop(key) for key in list(row) if plain(key) in _TUNE_OWN}
-        for key in [key for key in row if key == "config" or key.startswith("config/")]:
-            if (setting := row.pop(key)) != "" and key != "config":
-                points.params[key.removeprefix("config/")] = cells.setting(setting)
-        if self._tune is not None:
-            before, now = (cells.step(r.get("iterationssincerestore")) for r in (self._tune, own))
-            moved = any(own.get(key) != self._tune.get(key) for key in ("pid", "hostname"))
-            if moved or (before is not None and now is not None and now < before):
-                points.restart()
-        self._tune = own
-        points.host, points.done = str(own.get("hostname") or ""), _number(own.get("done")) == 1
-
     def _values(self, row: dict[str, Any], split: str, where: str) -> dict[str, float]:
         values = {}
         for key, given in row.items():
-            if (value := given if type(given) is float else _number(given)) is not None:
+            if (value := given if type(given) is float else cells.as_float(given)) is not None:
                 values[in_split(split, key) if split else key] = value
                 self._numeric.add(key)
             elif given is None or given in ("", "{}", []):
@@ -213,6 +187,12 @@ class Rows:
                 place = f"{key!r:.60} is {given!r:.30} in {where}"
                 self._note("skipped fields that hold text or lists", place)
         return values
+
+
+def _name_column(row: dict[str, Any], known: dict[str, str]) -> str | None:
+    """In a long table, the column that says which metric the row's `value` is."""
+    columns = (known[name] for name in _NAMES if name in known)
+    return next((column for column in columns if isinstance(row.get(column), str)), None)
 
 
 def _looks_measured(name: str, text: str) -> bool:
@@ -227,17 +207,6 @@ def _take_labels(row: dict[str, Any], known: dict[str, str], columns: tuple[str,
         elif (whole := cells.step(row[key])) is not None:
             labels.append(f"{key}={whole}")
             # A rank may as well be a metric.
-            if plain(key) != "rank" or "attempt" in row:
+            if normal_name(key) != "rank" or "attempt" in row:
                 del row[key]
     return "/".join(labels)
-
-
-def _number(value: Any) -> float | None:
-    if isinstance(value, str):
-        return cells.number(value)
-    if isinstance(value, int | float):
-        try:
-            return float(value)
-        except OverflowError:
-            return math.inf if value > 0 else -math.inf
-    return None

@@ -2,13 +2,18 @@
 
 import collections
 import csv
+import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from otel_ml._convert.importing import cells, lines
-from otel_ml._convert.importing.points import ParsedFile, Unreadable
-from otel_ml._convert.importing.rows import STEPS, Rows, like_a_metric, plain
+from otel_ml._convert.importing.formats import cells
+from otel_ml._convert.importing.formats.cells import normal_name
+from otel_ml._convert.importing.formats.open_log import OpenLog
+from otel_ml._convert.importing.formats.protocol import LogFormat, LogReader, TrialPlace
+from otel_ml._convert.importing.formats.rows import STEPS, Rows, like_a_metric
+from otel_ml._convert.importing.lines import MAX_LINE_CHARS
+from otel_ml._convert.importing.points import NotALog, ParsedFile, Unreadable
 
 _SEPARATORS = ",;\t|"
 _ALIGNED = " "
@@ -23,12 +28,52 @@ class Header(NamedTuple):
     separator: str
 
 
-def find_header(head: Sequence[str], *, lenient: bool) -> Header | None:
+class TableFormat(LogFormat):
+    name = "table"
+    extensions = (".csv", ".tsv")
+
+    def reader_for(self, log: OpenLog) -> LogReader | None:
+        has_extension = self.claims(log.file_name)
+        header = _find_header(log.head, lenient=has_extension and log.named)
+        if header and (has_extension or not any("=" in line for line in log.head[header.line :])):
+            return TableReader(header)
+        if has_extension and any(log.head):
+            raise _why_no_table(log.filled_head)
+        return None
+
+    def place(self, path: str, *, folder_is_trial: bool) -> TrialPlace:
+        folder, file_name = os.path.split(path)
+        # Lightning gives every run's table this name.
+        if file_name.lower() == "metrics.csv" and not folder_is_trial:
+            return TrialPlace(home=path, named_after=folder)
+        return super().place(path, folder_is_trial=folder_is_trial)
+
+
+class TableReader(LogReader):
+    """Reads the whole file each time, since a later row can show what a decimal mark means."""
+
+    def __init__(self, header: Header) -> None:
+        self._header = header
+
+    def read(self, log: OpenLog) -> None:
+        _read([line for _, line in log.new_lines()], self._header, log.parsed)
+
+
+def _why_no_table(lines: list[str]) -> Unreadable:
+    first_row = re.split(r"[,;\t]", lines[0])
+    if any(re.fullmatch(r"\s*-?\d[\d.e-]{0,40}\s*", cell) for cell in first_row):
+        return Unreadable("it has no header, so its columns have no names. Add the header line")
+    if len(lines) == 1:
+        return Unreadable("it has a header and no rows")
+    return NotALog("no header has a step, epoch or loss above numbers")
+
+
+def _find_header(head: Sequence[str], *, lenient: bool) -> Header | None:
     """The line that names the columns: one with a step, or failing that one above numbers.
 
     Unless `lenient`, a header without a step must name something like a loss.
     """
-    found = []
+    ranks: dict[Header, tuple[bool, bool, int, int, str]] = {}
     for separator in _SEPARATORS + _ALIGNED:
         rows = [(at, _split(line, separator)) for at, line in enumerate(head)]
         rows = [(at, row) for at, row in rows if row]
@@ -41,65 +86,61 @@ def find_header(head: Sequence[str], *, lenient: bool) -> Header | None:
                 fits = any(len(r) == len(row) and all(map(_is_number, r)) for r in below[:2])
             else:
                 fits = any(len(r) > 1 and any(map(_is_number, r)) for r in below)
-            stepped = any(plain(name) in STEPS for name in names)
+            stepped = any(normal_name(name) in STEPS for name in names)
             if fits and (stepped or lenient or any(map(like_a_metric, names))):
-                found.append(((stepped, separator != _ALIGNED, len(names), at), at, separator))
+                is_delimited = separator != _ALIGNED
+                ranks[Header(at, separator)] = stepped, is_delimited, len(names), at, separator
                 if stepped:
                     break
-    return Header(*max(found)[1:]) if found else None
+    return max(ranks, key=ranks.__getitem__, default=None)
 
 
-def read(text: Sequence[str], header: Header, reading: ParsedFile) -> None:
-    reading.kind = "table"
+def _read(text: Sequence[str], header: Header, parsed: ParsedFile) -> None:
     if any(map(_has_numbers, text[: header.line])):
-        reading.notes.add("skipped what is above the header", f"line {header.line + 1}")
+        parsed.notes.add("skipped what is above the header", f"line {header.line + 1}")
     body, separator = text[header.line :], header.separator
-    marks = None
+    marks: dict[str, str] = {}
     # Unquoted fields between commas cannot hold a decimal comma.
     if separator != "," or any('"' in line for line in body):
-        marks = _decimal_marks(_named(body, header, ParsedFile()), separator, reading)
-    rows = Rows(reading, strict=True)
-    for line, row in _named(body, header, reading):
-        for name, mark in marks.items() if marks else ():
+        marks = _decimal_marks(_named(body, header, ParsedFile()), separator, parsed)
+    rows = Rows(parsed, strict=True)
+    for line, row in _named(body, header, parsed):
+        for name, mark in marks.items():
             given = row.get(name, "")
             if ("," in given or "." in given) and (value := cells.number(given, mark)) is not None:
                 row[name] = value
         rows.add(row, f"line {line}")
-    if reading.kind == "Tune":
-        reading.notes.add(
-            "Tune's CSV lacks every metric that the first result lacked; import result.json if "
-            "you have it"
-        )
+    rows.tune.end_table()
 
 
-def _named(body: Sequence[str], header: Header, reading: ParsedFile) -> Iterator[tuple[int, Any]]:
+def _named(body: Sequence[str], header: Header, parsed: ParsedFile) -> Iterator[tuple[int, Any]]:
     """Each row that fits the header above it, by column name."""
     names: list[str] = []
-    for line, row in _rows(body, header, reading):
+    for line, row in _rows(body, header, parsed):
         where = f"line {line}"
         # A logger that appends writes its header again, perhaps with other columns.
         if not names or _is_header_again(row, names):
-            names = _column_names(row, reading)
+            names = _column_names(row, parsed)
         elif len(row) < len(names) or any(row[len(names) :]):
             if any(map(_is_number, row)):
                 what = f"skipped rows that do not have the header's {len(names)} fields"
-                reading.notes.add(what, f"{len(row)} in {where}")
+                parsed.notes.add(what, f"{len(row)} in {where}")
             else:
-                reading.notes.add("skipped lines of text among the rows", where)
+                parsed.notes.add("skipped lines of text among the rows", where)
         else:
             named = dict(zip(names, row, strict=False))
             if "" in named and any(c for n, c in zip(names, row, strict=False) if not n):
-                reading.notes.add("skipped a column that has no name", where)
+                parsed.notes.add("skipped a column that has no name", where)
             named.pop("", None)
             yield line, named
 
 
-def _rows(body: Sequence[str], header: Header, reading: ParsedFile) -> Iterator[_Row]:
+def _rows(body: Sequence[str], header: Header, parsed: ParsedFile) -> Iterator[_Row]:
     if header.separator == _ALIGNED:
         numbered = enumerate(map(str.split, body), header.line + 1)
         yield from ((line, row) for line, row in numbered if row)
         return
-    csv.field_size_limit(lines.LONGEST)
+    csv.field_size_limit(MAX_LINE_CHARS)
     start = failures = 0
     while start < len(body):
         rest = (body[at] + "\n" for at in range(start, len(body)))
@@ -119,7 +160,7 @@ def _rows(body: Sequence[str], header: Header, reading: ParsedFile) -> Iterator[
             elif (failures := failures + 1) > 100:
                 raise Unreadable(f"over 100 lines have unpaired quotes ({where})") from None
             else:
-                reading.notes.add("skipped rows with an unpaired quote", where)
+                parsed.notes.add("skipped rows with an unpaired quote", where)
 
 
 def _dialect(separator: str) -> dict[str, Any]:
@@ -129,7 +170,7 @@ def _dialect(separator: str) -> dict[str, Any]:
 def _split(line: str, separator: str, *, trim: bool = True) -> list[str]:
     if separator == _ALIGNED:
         return line.split() if len(line) < 1000 and not re.search("[,;|]", line) else []
-    csv.field_size_limit(lines.LONGEST)
+    csv.field_size_limit(MAX_LINE_CHARS)
     row = [cell.strip() for cell in next(csv.reader([line], **_dialect(separator)), [])]
     while trim and row and not row[-1]:
         row.pop()
@@ -145,29 +186,29 @@ def _has_numbers(line: str) -> bool:
 
 
 def _is_header_again(row: list[str], names: list[str]) -> bool:
-    counter = next((name for name in names if plain(name) in STEPS), names[-1])
+    counter = next((name for name in names if normal_name(name) in STEPS), names[-1])
     return counter in row and not any(map(_is_number, row))
 
 
-def _column_names(row: list[str], reading: ParsedFile) -> list[str]:
+def _column_names(row: list[str], parsed: ParsedFile) -> list[str]:
     names = [row[0].lstrip("# "), *row[1:]]
     while len(names) > 1 and not names[-1]:
         names.pop()
     if len(names) > 1 and _INDEX.fullmatch(names[0]):
         # The index that pandas writes: the only step that a Keras history has.
-        has_step = any(plain(name) in STEPS for name in names)
+        has_step = any(normal_name(name) in STEPS for name in names)
         names[0] = "" if has_step else "step"
     seen: collections.Counter[str] = collections.Counter()
     for at, name in enumerate(names):
         seen[name] += 1
         if name and seen[name] > 1:
             names[at] = f"{name} ({seen[name]})"
-            reading.notes.add("numbered columns that share a name", repr(names[at]))
+            parsed.notes.add("numbered columns that share a name", repr(names[at]))
     return names
 
 
 def _decimal_marks(
-    rows: Iterator[tuple[int, Any]], separator: str, reading: ParsedFile
+    rows: Iterator[tuple[int, Any]], separator: str, parsed: ParsedFile
 ) -> dict[str, str]:
     """Each column's decimal mark, from its own cells or else from the other columns'."""
     sure: dict[str, dict[str, str]] = collections.defaultdict(dict)
@@ -183,7 +224,7 @@ def _decimal_marks(
         where = " and ".join(anywhere.values())
         if any(len(column) == 2 for column in sure.values()):
             raise Unreadable(f"a column mixes decimal points and commas ({where}). Use one kind")
-        reading.notes.add("some columns have decimal points and some decimal commas", where)
+        parsed.notes.add("some columns have decimal points and some decimal commas", where)
     chosen = {name: next(iter(column)) for name, column in sure.items()}
     for name, column in unsure.items():
         if name in chosen:

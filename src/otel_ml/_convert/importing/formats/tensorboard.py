@@ -8,6 +8,8 @@ from google.protobuf.message import DecodeError
 
 from otel_ml._convert import event_format
 from otel_ml._convert.event_format import FOOTER, HEADER, checksum
+from otel_ml._convert.importing.formats.open_log import OpenLog
+from otel_ml._convert.importing.formats.protocol import LogFormat, LogReader
 from otel_ml._convert.importing.points import ParsedFile
 
 # For each numeric dtype: how one element is packed, and the field that holds it otherwise.
@@ -34,50 +36,63 @@ _SEARCH_BYTES = 1 << 16
 _PROCESS = re.compile(r"tfevents\.\d+\.(.+?)(?:\.(\d+)\.\d+)?(?:\.v2)?(?:\.gz)?$")
 
 
-def writer_of(file_name: str) -> tuple[str, str]:
-    """The host in a file's name, and its process if the name has a pid."""
-    match = _PROCESS.search(file_name)
-    return (match[1], f"{match[1]}.{match[2]}" if match[2] else "") if match else ("", "")
+class TensorBoardFormat(LogFormat):
+    name = "TensorBoard"
+    shares_folder = True
+    may_end_mid_row = False  # Each record has a checksum.
+
+    def claims(self, file_name: str) -> bool:
+        return "tfevents" in file_name and not file_name.endswith(".profile-empty")
+
+    def reader_for(self, log: OpenLog) -> LogReader | None:
+        return EventReader(log.parsed) if self.claims(log.file_name) else None
+
+    def writer_of(self, file_name: str) -> tuple[str, str]:
+        if not (match := _PROCESS.search(file_name)):
+            return "", ""
+        host, pid = match.groups()
+        return host, f"{host}.{pid}" if pid else ""
 
 
-class EventReader:
-    """Reads on from `offset` at each call. Damage costs the records that it touches."""
+class EventReader(LogReader):
+    """Damage costs only the records that it touches."""
 
-    def __init__(self) -> None:
-        self.reading = ParsedFile("TensorBoard")
-        self.offset = 0
-        self._points = self.reading.part()
+    def __init__(self, parsed: ParsedFile) -> None:
+        self._offset = 0
+        self._points = parsed.part()
         self._is_scalar: dict[bytes, bool] = {}
 
-    def read(self, file: IO[bytes], size: int, *, final: bool) -> None:
-        file.seek(self.offset)
-        while self.offset < size:
+    def read(self, log: OpenLog) -> int:
+        file, size, final = log.file, log.size, log.final
+        file.seek(self._offset)
+        while self._offset < size:
             header = file.read(HEADER.size)
             if len(header) < HEADER.size:
                 break
             length, expected = HEADER.unpack(header)
             if checksum(header[:8]) == expected:
-                end = self.offset + HEADER.size + length + FOOTER.size
+                end = self._offset + HEADER.size + length + FOOTER.size
                 if end > size:
                     break
                 data = file.read(length)
                 if file.read(FOOTER.size) == FOOTER.pack(checksum(data)):
                     self._event(data)
-                    self.offset = end
+                    self._offset = end
                     continue
-            later = _next_header(file, self.offset + 1)
+            later = _next_header(file, self._offset + 1)
             # On a network file system, zeros may stand in for bytes that have yet to arrive.
             if later is not None or final:
                 self._note("skipped damaged bytes, with a bad checksum")
             if later is None:
-                return
+                return self._offset
             file.seek(later)
-            self.offset = later
-        if final and self.offset < size:
+            self._offset = later
+        if final and self._offset < size:
             self._note("skipped the last record, which is cut off")
+        return self._offset
 
     def _note(self, what: str) -> None:
-        self.reading.notes.add(what, f"at byte {self.offset}")
+        self._points.notes.add(what, f"at byte {self._offset}")
 
     def _event(self, data: bytes) -> None:
         try:
@@ -89,7 +104,7 @@ class EventReader:
                 tag = value.tag or value.node_name
                 if value.HasField("simple_value"):
                     number = value.simple_value
-                elif (number := self._other(tag, value)) is None:
+                elif (number := self._tensor_value(tag, value)) is None:
                     continue
                 if (name := tag.decode(errors="backslashreplace")) in values:
                     self._points.add(values, event.step, time_ns)
@@ -103,7 +118,7 @@ class EventReader:
         elif event.session_log.status == event_format.SESSION_START:
             self._points.restart()
 
-    def _other(self, tag: bytes, value: Any) -> float | None:
+    def _tensor_value(self, tag: bytes, value: Any) -> float | None:
         plugin = value.metadata.plugin_data
         if plugin.plugin_name == b"hparams":
             self._hparams(plugin.content)
@@ -115,7 +130,7 @@ class EventReader:
         if self._is_scalar.get(tag, True) and (number := _element(value.tensor)) is not None:
             return number
         where = repr(tag.decode(errors="replace")[:60])
-        self.reading.notes.add("skipped what is no scalar: images, histograms or text", where)
+        self._points.notes.add("skipped what is no scalar: images, histograms or text", where)
         return None
 
     def _hparams(self, content: bytes) -> None:

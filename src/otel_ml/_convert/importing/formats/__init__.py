@@ -1,0 +1,1 @@
+"""The kinds of log that can be imported. `registry` lists them."""
