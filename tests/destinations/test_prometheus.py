@@ -1,6 +1,7 @@
 """`prometheus://`: the SDK's own /metrics."""
 
 import gc
+import gzip
 import logging
 import math
 import re
@@ -8,6 +9,7 @@ import socket
 import subprocess
 import sys
 import urllib.error
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,6 +17,8 @@ import pytest
 import otel_ml
 from otel_ml._base import limits
 from otel_ml._destinations import latest
+from otel_ml._destinations.prometheus import names
+from otel_ml._model.instruments import INSTRUMENTS, describe
 from support import ROOT, fake_nvml, free_port, need, wait_for
 from support.stack import Prometheus, fetch, scrape
 
@@ -45,14 +49,48 @@ def test_a_value_logged_once_is_in_every_scrape(ctx, page):
 
 
 def test_prometheus_keeps_awkward_names_apart(ctx, page, tmp_path):
-    names = ["mAP@0.5", "timing(s)/gen", "val/loss", "val_loss", "val.loss", 'a"b\\c} 1', "損失"]
-    values = {name: float(number) for number, name in enumerate(names)}
+    awkward = ["mAP@0.5", "timing(s)/gen", "val/loss", "val_loss", "val.loss", 'a"b\\c} 1', "損失"]
+    values = {name: float(number) for number, name in enumerate(awkward)}
     ctx.report(values)
 
     with Prometheus(tmp_path, page) as prometheus:
         found = prometheus.wait_for('otel_ml_metric{experiment="e",trial="t",rank="0"}')
 
     assert {labels["name"]: value for labels, value in found} == values
+
+
+@pytest.mark.parametrize(
+    ("name", "series"),
+    [
+        ("hw.gpu.utilization", "hw_gpu_utilization_ratio"),
+        ("hw.power", "hw_power_watts"),
+        ("hw.temperature", "hw_temperature_celsius"),
+        ("hw.errors", "hw_errors_total"),
+        ("otel_ml.gpu.clock", "otel_ml_gpu_clock_hertz"),
+        ("process.cpu.time", "process_cpu_time_seconds_total"),
+        ("system.memory.usage", "system_memory_usage_bytes"),
+        ("cluster.nodes.idle", "cluster_nodes_idle"),
+        ("3.d__a:b/é", "_d_a:b_"),
+    ],
+)
+def test_series_are_named_as_a_collector_names_them(name, series):
+    assert names.series_name(name, describe(name)) == series
+
+
+def test_every_instrument_has_a_series_of_its_own():
+    every = INSTRUMENTS | latest.TRIAL_INSTRUMENTS
+
+    assert len({names.series_name(name, every[name]) for name in every}) == len(every)
+
+
+def test_the_page_is_gzipped_text_whatever_else_is_asked_for(ctx, page):
+    assert ctx.flush(60)
+    headers = {"Accept": "application/openmetrics-text", "Accept-Encoding": "gzip"}
+    request = urllib.request.Request(f"http://{page}/metrics?name[]=other", headers=headers)
+
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+        assert reply.headers["Content-Type"] == "text/plain; version=0.0.4; charset=utf-8"
+        assert b"otel_ml_trial_running{" in gzip.decompress(reply.read())
 
 
 def test_nan_is_shown_and_counted_and_never_zero(ctx, page):

@@ -1,9 +1,8 @@
 """From an entry of `send_to` to a destination."""
 
-import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from otel_ml._base.errors import ConfigError
 from otel_ml._base.secrets import scrub
@@ -11,17 +10,48 @@ from otel_ml._destinations.custom import Custom
 from otel_ml._destinations.latest import LatestValues
 from otel_ml._ship.destination import Destination
 
-# Each module has `connect(url: SplitResult, latest: Latest) -> Destination`.
-_MODULES = {
-    "http": "otlp.destination",
-    "https": "otlp.destination",
-    "grpc": "otlp.destination",
-    "grpcs": "otlp.destination",
-    "otlp": "otlp.destination",
-    "prometheus": "prometheus",
-    "s3": "s3",
-    "cloudwatch": "cloudwatch.destination",
-    "katib": "katib.destination",
+
+# Each destination is imported when it is asked for, as their libraries are slow to load.
+def _otlp(url: SplitResult, latest: LatestValues) -> Destination:
+    from otel_ml._destinations.otlp.destination import connect
+
+    return connect(url, latest)
+
+
+def _prometheus(url: SplitResult, latest: LatestValues) -> Destination:
+    from otel_ml._destinations.prometheus.destination import connect
+
+    return connect(url, latest)
+
+
+def _s3(url: SplitResult, latest: LatestValues) -> Destination:
+    from otel_ml._destinations.s3 import connect
+
+    return connect(url, latest)
+
+
+def _cloudwatch(url: SplitResult, latest: LatestValues) -> Destination:
+    from otel_ml._destinations.cloudwatch.destination import connect
+
+    return connect(url, latest)
+
+
+def _katib(url: SplitResult, latest: LatestValues) -> Destination:
+    from otel_ml._destinations.katib.destination import connect
+
+    return connect(url, latest)
+
+
+_CONNECT: dict[str, Callable[[SplitResult, LatestValues], Destination]] = {
+    "http": _otlp,
+    "https": _otlp,
+    "grpc": _otlp,
+    "grpcs": _otlp,
+    "otlp": _otlp,
+    "prometheus": _prometheus,
+    "s3": _s3,
+    "cloudwatch": _cloudwatch,
+    "katib": _katib,
 }
 
 
@@ -50,11 +80,9 @@ def open_one(target: Any, latest: LatestValues) -> Destination:
         url = urlsplit(target.strip())
     except ValueError as error:
         raise ConfigError(f"Cannot send to {scrub(target)!r}: {error}.") from None
-    if url.scheme not in _MODULES or "://" not in target:
-        choices = ", ".join(f"{scheme}://" for scheme in _MODULES)
+    if url.scheme not in _CONNECT or "://" not in target:
+        choices = ", ".join(f"{scheme}://" for scheme in _CONNECT)
         raise ConfigError(
             f"Cannot send to {scrub(target).rpartition('@')[2]!r}. Start it with one of: {choices}."
         )
-    module = importlib.import_module(f"otel_ml._destinations.{_MODULES[url.scheme]}")
-    destination: Destination = module.connect(url, latest)
-    return destination
+    return _CONNECT[url.scheme](url, latest)

@@ -10,8 +10,6 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opentelemetry.exporter.prometheus._mapping import map_unit, sanitize_full_name
-
 from otel_ml._alarms.engine import verdicts
 from otel_ml._alarms.engine.evaluator import patience_s
 from otel_ml._alarms.engine.trackers import METRICS_FRESH_S
@@ -28,6 +26,7 @@ from otel_ml._alarms.language.expression import (
 )
 from otel_ml._alarms.language.rules import Alarm
 from otel_ml._alarms.translators.errors import NotTranslatable
+from otel_ml._destinations.prometheus import names as prometheus_names
 from otel_ml._model.instruments import describe
 
 INTERVAL_S = 15
@@ -73,11 +72,7 @@ def translate(alarms: Sequence[Alarm]) -> tuple[str, list[str]]:
 
 def series_name(name: str) -> str:
     """What Prometheus calls a sample."""
-    kind, unit, _ = describe(name)
-    base, suffix = sanitize_full_name(name), "ratio" if unit == "1" else map_unit(unit)
-    if suffix and not base.endswith(f"_{suffix}"):
-        base += f"_{suffix}"
-    return f"{base}_total" if kind == "counter" else base
+    return prometheus_names.series_name(name, describe(name))
 
 
 class _PromQlBuilder:

@@ -19,6 +19,7 @@ from otel_ml._destinations.cloudwatch.series import (
     Scheme,
 )
 from otel_ml._destinations.latest import LatestValues
+from otel_ml._destinations.paced_list import PacedList
 from otel_ml._format import decode, segment
 from otel_ml._model import reblock
 from otel_ml._model.records import Origin, Record
@@ -157,7 +158,8 @@ class CloudWatch(Destination):
             yield cells
 
     def _put(self, cells: list[_Cell]) -> None:
-        statistics, datums = self._periods.cells, _PacedList()
+        statistics = self._periods.cells
+        datums: PacedList[dict[str, Any]] = PacedList()
         for series, at_s in cells:
             datums.append({**series.for_api(), "Timestamp": at_s})
             datums[-1].update(_figures(statistics[series, at_s]))
@@ -175,15 +177,6 @@ class CloudWatch(Destination):
                     raise
                 count = sum(_values_in(cell[0], statistics[cell]) for cell in cells)
                 self._lost[f"refused ({str(error).rstrip('.')})"] += count
-
-
-class _PacedList(list[dict[str, Any]]):
-    """Lets the training thread run while botocore goes through the datums."""
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        for item in super().__iter__():
-            yield_gil()
-            yield item
 
 
 def _values_in(series: CloudWatchSeries, cell: Statistics) -> int:

@@ -1,0 +1,1 @@
+"""`prometheus://`: the latest values, served at /metrics."""
