@@ -14,8 +14,13 @@ from otel_ml._alarms.engine.evaluator import Evaluator
 from otel_ml._alarms.translators import prometheus
 from otel_ml._destinations import latest
 from otel_ml._model.instruments import INSTRUMENTS
-from otel_ml._model.life_cycle import TRIAL_END, TRIAL_HEARTBEAT, TRIAL_START
-from otel_ml._model.records import Event, RunKey, Sample, Samples
+from otel_ml._model.life_cycle import (
+    Heartbeat,
+    RunEnd,
+    RunStart,
+)
+from otel_ml._model.records import RunKey, Sample, Samples
+from otel_ml._model.run_info import RunInfo
 from support import free_port, need, stack, terminal, wait_for
 from support.alarms import EPOCH_S, ORIGIN, block, ns
 
@@ -84,12 +89,12 @@ def history(rng):
             for rank in range(2):
                 subject, over = RunKey(trial, f"{trial}{rank}", rank), turn - turns[trial]
                 if not turn:
-                    records.append(Event(ORIGIN, subject, ns(at), TRIAL_START, {}))
+                    records.append(RunStart.of(ORIGIN, subject, ns(at), RunInfo()))
                 if fate == "finishes" and over == 0:
-                    records.append(Event(ORIGIN, subject, ns(at), TRIAL_END, {}))
+                    records.append(RunEnd.of(ORIGIN, subject, ns(at), status="finished"))
                 if fate in ("finishes", "dies") and over >= 0:
                     continue
-                records.append(Event(ORIGIN, subject, ns(at), TRIAL_HEARTBEAT, {}))
+                records.append(Heartbeat.of(ORIGIN, subject, ns(at)))
                 if not hung:
                     records.append(block(subject, [(at, steps[trial], values)]))
                 use = drift((trial, rank), [0, 0.25, 1], free=True)

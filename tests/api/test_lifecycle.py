@@ -11,7 +11,8 @@ import time
 import pytest
 
 import otel_ml
-from otel_ml._read import attempts
+from otel_ml._base import process
+from otel_ml._model import attempts
 from otel_ml._record.session import live_sessions
 from support import wait_for
 
@@ -151,7 +152,7 @@ def test_heartbeats_keep_a_quiet_trial_alive_and_silence_does_not(column, monkey
             later.setattr(attempts, "STALLED_GAPS", 0)
             assert column("trials", "status") == ["stalled"]
         with monkeypatch.context() as elsewhere:
-            elsewhere.setattr(attempts.process, "is_alive", lambda _: None)
+            elsewhere.setattr(process, "is_alive", lambda _: None)
             assert [_status_at(now + minutes * 60 * 10**9) for minutes in (1, 5, 15)] == [
                 "running",
                 "stalled",

@@ -7,8 +7,8 @@ from array import array
 
 import otel_ml
 from otel_ml._alarms.engine.evaluator import Evaluator
-from otel_ml._model import records
-from otel_ml._model.records import Block, Event, Origin, RunKey, Sample, Samples, Table
+from otel_ml._model.life_cycle import TRIAL_START, RunEnd, RunStart
+from otel_ml._model.records import Block, Origin, RunKey, Sample, Samples, Table
 
 EPOCH_S = 1_750_000_020
 ORIGIN = Origin("exp", "writer", "node-0")
@@ -52,11 +52,11 @@ class Story:
 
     def start(self, at, trial="t", rank=0, run=None, **facts):
         subject = RunKey(trial, run or f"{trial}-{rank}", rank)
-        self.observe(Event(ORIGIN, subject, ns(at), records.TRIAL_START, facts))
+        self.observe(RunStart(ORIGIN, subject, ns(at), TRIAL_START, facts))
         return subject
 
     def end(self, at, subject):
-        self.observe(Event(ORIGIN, subject, ns(at), records.TRIAL_END, {"status": "finished"}))
+        self.observe(RunEnd.of(ORIGIN, subject, ns(at), status="finished"))
 
     def report(self, at, subject, step=None, **values):
         step = self._steps[subject] = self._steps.get(subject, -1) + 1 if step is None else step

@@ -10,7 +10,7 @@ import numpy as np
 
 from otel_ml._base.health import Health
 from otel_ml._format import layout, wire
-from otel_ml._model import records
+from otel_ml._model import life_cycle
 from otel_ml._model.records import Block, Event, RunKey, Sample, Samples, Span, Table
 from otel_ml._record.journal import Journal
 from otel_ml._record.pipeline import Pipeline, new_origin
@@ -33,11 +33,11 @@ class Process:
 
     def start(self, trial, at, rank=0, **facts):
         self.subject = RunKey(trial, os.urandom(8).hex(), rank)
-        self.event(records.TRIAL_START, at, {"params": {}, **facts})
+        self.event(life_cycle.TRIAL_START, at, {"params": {}, **facts})
 
     def end(self, at, status="finished", error=None, reason=None):
         error = error and {"exception.type": "RuntimeError", "exception.message": error}
-        self.event(records.TRIAL_END, at, {"status": status, "error": error, "reason": reason})
+        self.event(life_cycle.TRIAL_END, at, {"status": status, "error": error, "reason": reason})
 
     def event(self, name, at, body):
         self._pipeline.write(Event(self.origin, self.subject, int(self._ns(at)), name, body))

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from otel_ml import _analysis
 from otel_ml._model.records import Sample
-from otel_ml._read import store
-from otel_ml._ui import reader, thin
+from otel_ml._read import store, thin
+from otel_ml._read.outlines import ChartRange
+from otel_ml._ui import encoding, reader
 from otel_ml._ui.charts import ChartRequest
-from otel_ml._ui.outlines import ChartRange
 from support import terminal, ui_archive
 from support.aws import aws  # noqa: F401
 from support.ui_archive import Pen
@@ -57,7 +57,7 @@ def test_thinning_twice_keeps_ends_extremes_nans_and_counts(values, buckets):
     assert np.isfinite(line["value"]).all() == np.isfinite(values).all()
     assert not len(finite) or {finite.min(), finite.max()} <= set(line["value"])
     assert line["weight"].sum() == pytest.approx(len(values))
-    json.dumps(thin.encode(line, "time", means=True), allow_nan=False)
+    json.dumps(encoding.encode(line, "time", means=True), allow_nan=False)
 
 
 def test_a_long_curve_keeps_its_spikes_and_a_zoom_has_every_step(tmp_path):

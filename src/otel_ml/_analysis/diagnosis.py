@@ -1,8 +1,8 @@
-"""Runs the detectors over a view, and ranks what they find."""
+"""Runs the detectors over a query, and ranks what they find."""
 
 import collections
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,41 +10,40 @@ import numpy as np
 from otel_ml._analysis import gpus, pauses, ranks, schedule, slowdowns, timeline
 from otel_ml._analysis.finding import Finding, Inconclusive, count
 from otel_ml._analysis.recording import Recording
+from otel_ml._model.trials import Trial
 from otel_ml._read import arrow
 from otel_ml._read.arrow import FLOAT, INT, TEXT, TIME
-from otel_ml._read.attempts import Attempt
-from otel_ml._read.catalogue import Catalogue
-from otel_ml._read.view import View
+from otel_ml._read.query import Query
 
 MAX_ALIKE = 5  # Findings of one kind for one rank. The rest are summed up in one more.
 
 _COLUMNS = {"experiment": TEXT, "kind": TEXT, "trial": TEXT, "rank": INT, "host": TEXT}
 _COLUMNS |= {"gpu": TEXT, "start": TIME, "end": TIME, "lost_s": FLOAT, "evidence": TEXT}
 
-_Trial = tuple[str, str]
-_Known = dict[_Trial, tuple[object, list[Finding | Inconclusive]]]
+_TrialKey = tuple[str, str]
+_Known = dict[_TrialKey, tuple[object, list[Finding | Inconclusive]]]
 
 # A page asks again and again, while most of an experiment's trials have long ended.
-_known: "weakref.WeakKeyDictionary[Catalogue, _Known]" = weakref.WeakKeyDictionary()
+_known: "weakref.WeakKeyDictionary[Any, _Known]" = weakref.WeakKeyDictionary()
 
 
 class Diagnosis(NamedTuple):
     """`doubts` has each thing that the data cannot tell, with its experiments and trials."""
 
     findings: Any
-    doubts: dict[Inconclusive, list[_Trial]]
+    doubts: dict[Inconclusive, list[_TrialKey]]
 
 
-def findings(view: View) -> Any:
+def findings(query: Query) -> Any:
     """A table with the most time lost first."""
-    return diagnose(view).findings
+    return diagnose(query).findings
 
 
-def diagnose(view: View) -> Diagnosis:
-    found: list[tuple[_Trial, Finding]] = []
-    doubts: dict[Inconclusive, list[_Trial]] = {}
-    for experiment in dict.fromkeys(experiment for experiment, _ in view.by_trial):
-        for trial, verdict in _experiment(view, experiment):
+def diagnose(query: Query) -> Diagnosis:
+    found: list[tuple[_TrialKey, Finding]] = []
+    doubts: dict[Inconclusive, list[_TrialKey]] = {}
+    for experiment in dict.fromkeys(trial.experiment for trial in query.all_trials):
+        for trial, verdict in _experiment(query, experiment):
             if isinstance(verdict, Finding):
                 found.append(((experiment, trial), verdict))
             elif (experiment, trial) not in doubts.setdefault(verdict, []):
@@ -61,27 +60,25 @@ def diagnose(view: View) -> Diagnosis:
     return Diagnosis(arrow.table(_COLUMNS, rows), doubts)
 
 
-def _experiment(view: View, experiment: str) -> Iterator[tuple[str, Finding | Inconclusive]]:
-    recording = Recording(view, experiment)
-    known = _known.setdefault(view.store.catalogue, {})
-    for key, attempts in view.by_trial.items():
-        if key[0] != experiment:
+def _experiment(query: Query, experiment: str) -> Iterator[tuple[str, Finding | Inconclusive]]:
+    recording = Recording(query, experiment)
+    known = _known.setdefault(query.generation, {})
+    for trial in query.all_trials:
+        if trial.experiment != experiment:
             continue
-        version = recording.version([run for attempt in attempts for run in attempt.everyone])
+        key, version = (experiment, trial.name), recording.version(list(trial.runs.values()))
         if key not in known or known[key][0] != version:
-            known[key] = (version, list(_fold(_trial(recording, attempts))))
+            known[key] = (version, list(_fold(_trial(recording, trial))))
         for verdict in known[key][1]:
-            yield key[1], verdict
-    if recording.queued:
-        everyone = View(view.store, experiment, None).by_trial.values()
-        runs = [run for attempts in everyone for attempt in attempts for run in attempt.runs]
-        yield from schedule.queued(recording, runs)
+            yield trial.name, verdict
+    yield from schedule.queued(recording)
 
 
-def _trial(recording: Recording, attempts: Sequence[Attempt]) -> list[Finding | Inconclusive]:
-    verdicts: list[Finding | Inconclusive] = [*schedule.lost_work(recording, attempts)]
+def _trial(recording: Recording, trial: Trial) -> list[Finding | Inconclusive]:
+    trainings = [attempt for attempt in trial.attempts if attempt.trains]
+    verdicts: list[Finding | Inconclusive] = [*schedule.lost_work(recording, trainings)]
     judged = False
-    for attempt in attempts:
+    for attempt in trial.starts:
         with np.errstate(all="ignore"):
             if (line := timeline.build(recording, attempt)) is None:
                 continue
@@ -93,7 +90,7 @@ def _trial(recording: Recording, attempts: Sequence[Attempt]) -> list[Finding | 
             verdicts += ranks.stragglers(line)
             verdicts += slowdowns.waits_for_input(line)
             verdicts += slowdowns.unexplained(line)
-    if not judged and not any(run.facts.get("has_trials") for run in attempts[0].runs):
+    if not judged and not trial.has_trials:
         advice = f"Report, or use ctx.timer(), in more than {timeline.FEWEST_INTERVALS} steps."
         verdicts.append(Inconclusive("It has too few timed reports to judge its pace.", advice))
     return verdicts

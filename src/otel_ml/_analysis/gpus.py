@@ -73,16 +73,16 @@ def aside(line: Timeline, rank: Rank | None, start: float, end: float) -> str:
     if gpu is None or power is None:
         return ""
     limit = gpu.readings.get(recording.POWER_LIMIT)
-    of = f" of {limit.figure('last')[-1]:.0f}" if limit else ""
+    of = f" of {limit.value[-1]:.0f}" if limit else ""
     return f", while {gpu.label} drew {power:.0f} W{of}"
 
 
 def _throttled(line: Timeline, rank: Rank, gpu: GpuReadings) -> Iterator[Finding]:
     clock, reasons = gpu.readings.get(CLOCK), gpu.readings.get(REASONS)
-    if clock is None or reasons is None or not reasons.figure("max").max() > 1:
+    if clock is None or reasons is None or not reasons.figures.max > 1:
         return
-    top = float(clock.figure("max").max())
-    if not clock.figure("min").min() < LOWER_CLOCK * top:
+    top = float(clock.figures.max)
+    if not clock.figures.min < LOWER_CLOCK * top:
         return
     time = clock.time - rank.ahead_s
     bits = np.nan_to_num(reasons.value).clip(0, 2**31).astype(np.int64)
@@ -131,7 +131,7 @@ def _slowed(
 
 def _contention(line: Timeline, rank: Rank, gpu: GpuReadings) -> Iterator[Finding | Inconclusive]:
     others = gpu.readings.get(OTHERS)
-    if others is None or not others.figure("max").max() > 0:
+    if others is None or not others.figures.max > 0:
         return
     # In a container the count is absent while it is 0.
     beat = gpu.readings.get(POWER, others).time

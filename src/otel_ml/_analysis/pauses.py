@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from otel_ml._analysis import gpus, names, ranks, stretches
+from otel_ml._analysis import gpus, ranks, stretches
 from otel_ml._analysis.finding import Finding, Inconclusive, count, length
 from otel_ml._analysis.timeline import Timeline
+from otel_ml._model import names
+from otel_ml._model.attempts import Attempt
 from otel_ml._read.arrow import Array
-from otel_ml._read.attempts import Attempt
 
 STALL_S, STALL_STEPS = 1.0, 10
 HUNG_S = 60.0
@@ -153,7 +154,7 @@ def _fills(start: float, end: float, low: float, high: float) -> bool:
 
 def _hang(line: Timeline, attempt: Attempt, pace: float, least_s: float) -> Iterator[Finding]:
     """Silence after the last step. A run that finishes has spent it on its closing work."""
-    if any(run.ending.get("status") == "finished" for run in attempt.runs):
+    if any(run.outcome and run.outcome.status == "finished" for run in attempt.runs):
         return
     start = float(line.edges[-1])
     ahead = {rank.number: rank.ahead_s for rank in line.ranks}

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from otel_ml._analysis import gpus, names, stretches
+from otel_ml._analysis import gpus, stretches
 from otel_ml._analysis.finding import Finding, Inconclusive, count, length
 from otel_ml._analysis.timeline import Rank, Timeline
+from otel_ml._model import names
 from otel_ml._read.arrow import Array
 
 LATE_SHARE = 0.12  # Of a step's time.

@@ -5,11 +5,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from otel_ml._analysis import names, stretches
+from otel_ml._analysis import stretches
 from otel_ml._analysis.finding import Finding, Inconclusive, count, length, worth_telling_s
-from otel_ml._analysis.recording import Readings, Recording, TimedSpan
+from otel_ml._analysis.recording import Recording
+from otel_ml._model import failures, names
+from otel_ml._model.attempts import Attempt, Moment
+from otel_ml._model.runs import Run
 from otel_ml._read.arrow import Array
-from otel_ml._read.attempts import Attempt, Run
+from otel_ml._read.query import TimedSpan
+from otel_ml._read.readings import Readings
 
 FOR_NODES_S = 5.0
 START_UP_S = 30.0  # Placing and starting a worker may take this long on a cluster that has room.
@@ -21,38 +25,37 @@ def lost_work(recording: Recording, attempts: Sequence[Attempt]) -> Iterator[Fin
     total_s = sum(max(r.seen_ns - r.start_ns for r in a.everyone) for a in attempts) / 1e9
     worked = [(a, metrics) for a in attempts if (metrics := _training(recording, a))]
     for (before, old), (after, new) in itertools.pairwise(worked):
-        broken = _first_to_break(before)
+        broken = _first_to_break(before, recording.now)
         # With other parameters it is a new try under an old name.
         if broken is None or _params(before) != _params(after) or not old.keys() & new.keys():
             continue
         name = max(old.keys() & new.keys(), key=lambda name: (old[name].size, name))
-        resumed = int(new[name].figure("lowest_step").min())
+        resumed = new[name].figures.lowest_step
         step, time = old[name].step, old[name].time
         if not len(again := np.flatnonzero(step >= resumed)):
             continue
         start, end = float(time[max(0, again[0] - 1)]), float(time[-1])
         if end - start < worth_telling_s(total_s):
             continue
-        cause = f"failed ({broken.error.splitlines()[0][:120]})" if broken.error else "was cut off"
+        error = None if failures.is_echo(broken) else broken.error
+        cause = f"failed ({error.splitlines()[0][:120]})" if error else "was cut off"
         origin = f"resumed at step {resumed:,}" if again[0] else "started from the beginning"
-        gap_s = new[name].figure("first_time").min() / 1e9 - end
+        gap_s = new[name].figures.first_ns / 1e9 - end
         evidence = (
             f"Attempt {before.number} {cause} after step {step[-1]:,}, and attempt {after.number} "
             f"{origin}, so {count(int(step[-1]) - resumed + 1, 'step')} had to run again"
             f"{f'; the restart took another {length(gap_s)}' if gap_s > 0 else ''}."
         )
-        known = broken.error or len(before.runs) == 1
+        known = error or len(before.runs) == 1
         place = (broken.rank, broken.host) if known else (None, None)
         yield Finding("lost_work", start, end, end - start, evidence, *place)
 
 
-def queued(
-    recording: Recording, runs: Sequence[Run]
-) -> Iterator[tuple[str, Finding | Inconclusive]]:
-    """`runs` are all those of the experiment. Waiting for one of them to end is no fault."""
+def queued(recording: Recording) -> Iterator[tuple[str, Finding | Inconclusive]]:
+    """Waiting for another trial of the experiment to end is no fault."""
     if not recording.queued:
         return
-    pending = recording.pending_nodes()
+    pending, runs = recording.pending_nodes(), recording.all_runs
     lives = np.array(sorted((run.start_ns, run.seen_ns) for run in runs)).reshape(-1, 2) / 1e9
     waits = []
     for trial, spans in recording.queued.items():
@@ -115,20 +118,22 @@ def _mostly_within(inner: Finding, outer: Finding) -> bool:
 
 def _training(recording: Recording, attempt: Attempt) -> dict[str, Readings]:
     metrics = recording.metrics(attempt.everyone)
-    return {name: one for name, one in metrics.items() if not name.startswith(names.TIMER)}
+    return {name: one for name, one in metrics.items() if not names.is_timer(name)}
 
 
 def _params(attempt: Attempt) -> object:
-    return min(attempt.runs, key=lambda run: run.rank).facts.get("params")
+    return attempt.runs[0].info.params
 
 
-def _first_to_break(attempt: Attempt) -> Run | None:
+def _first_to_break(attempt: Attempt, now: Moment) -> Run | None:
     """A trial that was stopped on purpose, as a scheduler does, has not broken."""
+    if failed := failures.in_order(attempt, now):
+        return failed[0]
     broken = [
         run
         for run in attempt.runs
-        if run.end_ns is None
-        or run.ending.get("status") in ("failed", "lost")
-        or run.ending.get("reason") == "SIGTERM"
+        if run.outcome is None
+        or run.outcome.status in ("failed", "lost")
+        or run.outcome.reason == "SIGTERM"
     ]
     return min(broken, key=lambda run: run.end_ns or run.seen_ns, default=None)

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from otel_ml._analysis import gpus, names, ranks, stretches
+from otel_ml._analysis import gpus, ranks, stretches
 from otel_ml._analysis.finding import Finding, Inconclusive, count, length
 from otel_ml._analysis.recording import POWER, UTILIZATION
 from otel_ml._analysis.timeline import Timeline
+from otel_ml._model import names
 from otel_ml._read.arrow import Array
 
 INPUT_SHARE = 0.25  # Of a step's time.

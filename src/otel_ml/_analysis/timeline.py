@@ -10,11 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from otel_ml._analysis import names
 from otel_ml._analysis.finding import Finding, Kind, worth_telling_s
-from otel_ml._analysis.recording import GpuReadings, Readings, Recording, TimedSpan
+from otel_ml._analysis.recording import GpuReadings, Recording
+from otel_ml._model import names
+from otel_ml._model.attempts import Attempt
 from otel_ml._read.arrow import Array
-from otel_ml._read.attempts import Attempt
+from otel_ml._read.query import TimedSpan
+from otel_ml._read.readings import Readings
 
 FEWEST_INTERVALS = 10
 WARM_UP_STEPS, WARM_UP_SHARE = 20, 0.1
@@ -23,6 +25,7 @@ WINDOW_STEPS = 16
 MAX_TIMERS = 12
 MAX_CELLS = 4_000_000  # Ranks times intervals. Beyond it, intervals are joined.
 _FEW_REPORTS = 100
+_SAVE = "checkpoint.save"
 
 
 @dataclass
@@ -149,15 +152,14 @@ class Timeline:
 def build(recording: Recording, attempt: Attempt) -> Timeline | None:
     """None if the attempt has too few steps to judge."""
     ranks, metrics = [], []
-    for number in sorted({run.rank for run in attempt.everyone}):
-        runs = [run for run in attempt.everyone if run.rank == number]
-        ranks.append(Rank(number, runs[-1].host, recording.gpus(runs), recording.spans(runs)))
-        metrics.append(recording.metrics(runs))
+    for number, part in attempt.ranks.items():
+        ranks.append(Rank(number, part.host, recording.gpus(part.runs), recording.spans(part.runs)))
+        metrics.append(recording.metrics(part.runs))
     sizes = [max((one.size for one in mine.values()), default=0) for mine in metrics]
     reported = [_most(mine, _is_training) for mine in metrics]
     lead = max(range(len(ranks)), key=lambda at: (_size(metrics[at], reported[at]), sizes[at]))
     leading = metrics[lead]
-    clock = _most(leading, lambda name: name.startswith(names.TIMER))
+    clock = _most(leading, names.is_timer)
     reports = _size(leading, reported[lead])
     by_timer = reports < _FEW_REPORTS and _size(leading, clock) >= 2 * reports
     if not by_timer:
@@ -169,7 +171,7 @@ def build(recording: Recording, attempt: Attempt) -> Timeline | None:
     if not np.median(np.diff(ticks.time)) > 0:
         return None
 
-    timers = {name: one for name, one in leading.items() if name.startswith(names.TIMER)}
+    timers = {name: one for name, one in leading.items() if names.is_timer(name)}
     results = _most(leading, lambda name: name not in timers and names.role(name) == "aside")
     walls, phases = np.empty((len(ranks), len(ticks.time) - 1)), dict[str, Array]()
     for at, rank in enumerate(ranks):
@@ -202,18 +204,18 @@ def build(recording: Recording, attempt: Attempt) -> Timeline | None:
 def _holds_the_loop(span: str) -> bool:
     # The store's other spans, such as a commit, run in the background.
     ours = span.startswith("checkpoint.")
-    return span == names.SAVE if ours else names.role(span) == "checkpoint"
+    return span == _SAVE if ours else names.role(span) == "checkpoint"
 
 
 def _is_training(name: str) -> bool:
-    return not name.startswith(names.TIMER)
+    return not names.is_timer(name)
 
 
 def _most(metrics: dict[str, Readings], wanted: Callable[[str], bool]) -> str | None:
     """The name with the most points; of equals, the one that comes last in a step."""
     return max(
         filter(wanted, metrics),
-        key=lambda name: (metrics[name].size, metrics[name].figure("first_time").min()),
+        key=lambda name: (metrics[name].size, metrics[name].figures.first_ns),
         default=None,
     )
 
@@ -224,11 +226,11 @@ def _size(metrics: dict[str, Readings], name: str | None) -> int:
 
 def _timers(metrics: dict[str, Readings]) -> list[str]:
     """In the order in which they run."""
-    found = [name for name in metrics if name.startswith(names.TIMER)]
-    found.sort(key=lambda name: (names.role(name) == "work", -metrics[name].figure("max").max()))
+    found = [name for name in metrics if names.is_timer(name)]
+    found.sort(key=lambda name: (names.role(name) == "work", -metrics[name].figures.max))
     return sorted(
         found[:MAX_TIMERS],
-        key=lambda name: (metrics[name].figure("first_time").min(), names.role(name) != "input"),
+        key=lambda name: (metrics[name].figures.first_ns, names.role(name) != "input"),
     )
 
 

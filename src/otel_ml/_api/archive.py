@@ -1,7 +1,6 @@
 """`otel_ml.read`: an archive as Arrow tables."""
 
 import os
-import threading
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -9,12 +8,8 @@ import pyarrow as pa
 
 from otel_ml._base import settings
 from otel_ml._base.errors import ArchiveError
-from otel_ml._base.health import log
-from otel_ml._format.layout import Selection
-from otel_ml._read.cache import Unusable
-from otel_ml._read.source import open_source
-from otel_ml._read.store import Store
-from otel_ml._read.view import View
+from otel_ml._read.query import TABLES, Query
+from otel_ml._read.reader import Reader
 
 _Result = TypeVar("_Result")
 
@@ -40,10 +35,8 @@ class Archive:
     def __init__(
         self, uri: str | os.PathLike[str], progress: Callable[[int, int], None] | None = None
     ) -> None:
-        source = open_source(uri)
-        self.uri = source.uri
-        self._store, self._lock = Store(source, progress), threading.RLock()
-        self._logged: set[str] = set()
+        self._reader = Reader(uri, progress)
+        self.uri = self._reader.uri
 
     def __repr__(self) -> str:
         return f"otel_ml.read({self.uri!r})"
@@ -51,50 +44,49 @@ class Archive:
     @property
     def problems(self) -> list[str]:
         """The files read so far that were damaged, each with what is wrong."""
-        with self._lock:
-            return self._store.feed.problems
+        return self._reader.problems
 
     def trials(self, *, experiment: str | None = None, trial: str | None = None) -> pa.Table:
         """A row per trial, with the status, parameters and error of its last attempt."""
-        return self._query(experiment, trial, View.trials)
+        return self._query(experiment, trial, Query.trials)
 
     def attempts(self, *, experiment: str | None = None, trial: str | None = None) -> pa.Table:
         """A row per rank of each attempt, with its host and GPUs."""
-        return self._query(experiment, trial, View.attempts)
+        return self._query(experiment, trial, Query.attempts)
 
     def metrics(
         self, *names: str, experiment: str | None = None, trial: str | None = None
     ) -> pa.Table:
         """Every stored point of the named metrics, or of all, in the order reported."""
-        return self._query(experiment, trial, lambda view: view.metrics(_checked(names)))
+        return self._query(experiment, trial, lambda query: query.metrics(_checked(names)))
 
     def curves(
         self, *names: str, experiment: str | None = None, trial: str | None = None
     ) -> pa.Table:
         """Like `metrics`, from the lowest rank, without the steps that a later attempt redid."""
-        return self._query(experiment, trial, lambda v: v.metrics(_checked(names), as_curves=True))
+        return self._query(experiment, trial, lambda query: query.curves(_checked(names)))
 
     def summary(
         self, *names: str, experiment: str | None = None, trial: str | None = None
     ) -> pa.Table:
         """A row per curve: its last, lowest, highest and best values. Only `last` can be NaN."""
-        return self._query(experiment, trial, lambda view: view.summary(_checked(names)))
+        return self._query(experiment, trial, lambda query: query.summary(_checked(names)))
 
     def samples(
         self, *names: str, experiment: str | None = None, trial: str | None = None
     ) -> pa.Table:
         """GPU, host, process and cluster readings, by time."""
-        return self._query(experiment, trial, lambda view: view.samples(_checked(names)))
+        return self._query(experiment, trial, lambda query: query.samples(_checked(names)))
 
     def spans(self, *, experiment: str | None = None, trial: str | None = None) -> pa.Table:
         """The spans that have ended, by start."""
-        return self._query(experiment, trial, View.spans)
+        return self._query(experiment, trial, Query.spans)
 
     def events(
         self, *names: str, experiment: str | None = None, trial: str | None = None
     ) -> pa.Table:
         """Starts, ends, checkpoints, alarms and changes of health, by time."""
-        return self._query(experiment, trial, lambda view: view.events(_checked(names)))
+        return self._query(experiment, trial, lambda query: query.events(_checked(names)))
 
     def findings(self, *, experiment: str | None = None, trial: str | None = None) -> pa.Table:
         """What held the experiment back, with the most time lost first: `otel-ml why`."""
@@ -108,40 +100,16 @@ class Archive:
         """Run DuckDB SQL over tables named like the methods above. Raises ArchiveError."""
         from otel_ml._read import sql
 
-        def run(view: View) -> pa.Table:
-            tables = {
-                "trials": view.trials,
-                "attempts": view.attempts,
-                "metrics": lambda: view.metrics(()),
-                "curves": lambda: view.metrics((), as_curves=True),
-                "summary": lambda: view.summary(()),
-                "samples": lambda: view.samples(()),
-                "spans": view.spans,
-                "events": lambda: view.events(()),
-            }
-            return sql.run(query, tables)
+        def run(asked: Query) -> pa.Table:
+            return sql.run(query, {name: getattr(asked, name) for name in TABLES})
 
         return self._query(experiment, trial, run)
 
     def _query(
-        self, experiment: str | None, trial: str | None, ask: Callable[[View], _Result]
+        self, experiment: str | None, trial: str | None, ask: Callable[[Query], _Result]
     ) -> _Result:
         experiment, trial = (None if name is None else str(name) for name in (experiment, trial))
-        with self._lock:
-            for _ in range(2):
-                self._store.refresh(Selection(experiment, trial))
-                for problem in self.problems:
-                    if problem not in self._logged:
-                        self._logged.add(problem)
-                        log.warning("otel_ml: %s", problem)
-                try:
-                    return ask(View(self._store, experiment, trial))
-                except Unusable as error:
-                    failure = error
-                    self._store.reset()
-        raise ArchiveError(
-            f"The cache cannot be read ({failure}). Set OTEL_ML_CACHE_DIR elsewhere."
-        )
+        return self._reader.ask(experiment, trial, ask)
 
 
 def _checked(names: tuple[str, ...]) -> tuple[str, ...]:

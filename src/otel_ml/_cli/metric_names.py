@@ -1,7 +1,6 @@
 """Which metrics a command shows when there is no room for all."""
 
 import fnmatch
-import re
 from collections.abc import Collection, Sequence
 from typing import Annotated
 
@@ -9,6 +8,7 @@ import typer
 
 from otel_ml._base.text import natural
 from otel_ml._cli.common import unknown
+from otel_ml._model import names
 
 MetricOption = Annotated[
     list[str] | None,
@@ -16,9 +16,6 @@ MetricOption = Annotated[
         "--metric", "-m", metavar="NAME", help="Only this metric. Takes wildcards; repeatable."
     ),
 ]
-
-_HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|eval|test)(?![a-z])", re.IGNORECASE)
-_OUTCOME = re.compile(r"loss|acc|reward|score|error|perplexity|auc|f1", re.IGNORECASE)
 
 
 def choose(known: Collection[str], patterns: Sequence[str] | None) -> list[str]:
@@ -36,5 +33,9 @@ def choose(known: Collection[str], patterns: Sequence[str] | None) -> list[str]:
 
 
 def _interest(name: str) -> tuple[bool, bool, bool, str]:
-    timing = name.startswith("time/")
-    return timing, not _OUTCOME.search(name), not _HELD_OUT.search(name), natural(name)
+    return (
+        names.is_timer(name),
+        not names.is_result(name),
+        not names.is_held_out(name),
+        natural(name),
+    )

@@ -4,7 +4,7 @@ import json
 import math
 import re
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from typing import Any
@@ -12,6 +12,8 @@ from typing import Any
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
+
+from otel_ml._base.strict_json import strict
 
 GAP = 2
 ABSENT = "-"
@@ -154,18 +156,12 @@ def _cell(value: str | Text) -> Text:
 
 def jsonable(value: Any) -> Any:
     """`value` in JSON's own types: non-finite numbers as strings, times as RFC 3339."""
-    if isinstance(value, float):
-        if math.isfinite(value):
-            return value
-        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
-    if value is None or isinstance(value, str | int):
-        return value
-    if isinstance(value, Mapping):
-        return {str(key): jsonable(item) for key, item in value.items()}
+    return strict(value, _from_sql)
+
+
+def _from_sql(value: Any) -> Any:
     if hasattr(value, "months"):  # An SQL interval, whose months count 30 days.
         return (value.months * 30 + value.days) * 86_400 + value.nanoseconds / 1e9
-    if isinstance(value, list | tuple):
-        return [jsonable(item) for item in value]
     if isinstance(value, datetime):
         utc = value.astimezone(timezone.utc) if value.tzinfo else value
         return utc.replace(tzinfo=None).isoformat(timespec="microseconds") + "Z"

@@ -11,12 +11,13 @@ import pyarrow.compute as pc
 
 from otel_ml._cli import common, metric_names
 from otel_ml._cli.common import Row, rows
+from otel_ml._model import failures
 from otel_ml._model.records import CHECKPOINT_COMMITTED, CHECKPOINT_DELETED, HEALTH
 from otel_ml._read.health import total_health
-from otel_ml._read.view import View
 
 if TYPE_CHECKING:
     from otel_ml._api.archive import Archive
+    from otel_ml._read.query import Query
 
 _GPU_FIGURES = {
     "mean_utilization": ("hw.gpu.utilization", "mean"),
@@ -37,16 +38,26 @@ def gather(archive: Archive, trial: Row, patterns: Sequence[str] | None) -> Row:
     health = archive._query(
         trial["experiment"],
         trial["trial"],
-        lambda view: View(view.store, trial["experiment"], None).events([HEALTH]),
+        lambda query: query.whole_experiment(trial["experiment"]).events([HEALTH]),
     )
     return {
         **trial,
         "attempts": _own(archive.attempts(**where), "params", "attributes"),
+        "failures": archive._query(trial["experiment"], trial["trial"], _failures),
         "metrics": {name: summary[name] for name in metric_names.choose(summary, patterns)},
         "gpus": _gpus(archive.samples(*gpu_names, **where)),
         "checkpoints": _checkpoints(events),
         "health": _health(health, events),
     }
+
+
+def _failures(query: Query) -> list[Row]:
+    """The ranks of the last attempt that raised or vanished, beginning with the first to go."""
+    return [
+        {"rank": run.rank, "host": run.host, "error": run.error, "traceback": run.traceback}
+        for trial in query.listed_trials
+        for run in failures.in_order(trial.leading, query.now)
+    ]
 
 
 def _own(table: pa.Table, *decode: str) -> list[Row]:

@@ -24,8 +24,8 @@ _NARROWEST_CURVE = 38
 def print_page(out: Console, archive: Archive, facts: Row, *, all_metrics: bool) -> None:
     """Print what `trial_facts.gather` found, leaving out the sections with nothing to say."""
     out.print(_headline(facts), soft_wrap=True)
-    if facts["error"]:
-        out.print(Text(render.safe(facts["error"], lines=True).rstrip(), "red"), soft_wrap=True)
+    for part in _failure(facts):
+        out.print(part, soft_wrap=True)
     sections = (
         _params(facts["params"], out.width),
         _curves(archive, facts, out.width, all_metrics),
@@ -58,6 +58,20 @@ def _headline(facts: Row) -> Text:
         "\n",
         render.text(" · ".join(details), "dim"),
     )
+
+
+def _failure(facts: Row) -> Iterator[Text]:
+    """What ended the trial, and the traceback of the first rank to go."""
+    if not facts["error"]:
+        return
+    first = facts["failures"][0]
+    who = f"Rank {first['rank']} on {first['host']}: " if facts["ranks"] > 1 else ""
+    error = f"{who}{facts['error']}" if first["error"] else facts["error"]
+    yield Text(render.safe(error, lines=True).rstrip(), "red")
+    if first["traceback"]:
+        lines = render.safe(first["traceback"], lines=True).rstrip().splitlines()
+        yield from _more(len(lines), _MAX_ROWS, "earlier line")
+        yield Text("\n".join(lines[-_MAX_ROWS:]), "dim")
 
 
 def _more(total: int, shown: int, noun: str, how: str = "--json") -> Iterator[Text]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rich.console import Console
 from rich.text import Text
 
-from otel_ml._cli import render
+from otel_ml._cli import common, render
 from otel_ml._cli.common import Row
 from otel_ml._cli.listing import Listing, direction, flat
 
@@ -69,6 +69,12 @@ def print_trials(
     }
     if what := " and ".join(render.count(n, f"more {noun}") for noun, n in hidden.items() if n):
         out.print(f"{what}: widen the window, or use --metric or --json.", style="dim")
+    if differing := [trial["trial"] for trial in trials if trial["changed_params"]]:
+        note = (
+            f"The attempts of {common.listing(differing, 3)} have different params, and the "
+            "curves are those of the last. `otel-ml show` lists each attempt."
+        )
+        out.print(render.text(note, "yellow"), soft_wrap=True)
 
 
 def _title(experiments: list[str], trials: list[Row]) -> Text:
@@ -98,24 +104,29 @@ def _fixed_columns(trials: list[Row]) -> list[_TableColumn]:
 
 
 def _param_columns(trials: list[Row], first: str | None) -> list[_TableColumn]:
-    """The params that tell these trials apart, and the one that they are sorted by."""
+    """The params that tell these trials or their attempts apart, and the one to sort by."""
     params = [flat(trial["params"]) for trial in trials]
+    changed = {name for trial in trials for name in trial["changed_params"]}
     names = dict.fromkeys(name for own in params for name in own)
     columns = []
-    for name in sorted(names, key=lambda name: name != first):
+    for name in sorted(names, key=lambda name: (name != first, name not in changed)):
         values = [own.get(name) for own in params]
-        if name != first and all(value == values[0] for value in values):
+        if name != first and name not in changed and all(value == values[0] for value in values):
             continue
-        cells = [
-            Text(render.shorten(render.param(own[name]), _WIDEST_PARAM))
-            if name in own
-            else Text(render.ABSENT, "dim")
-            for own in params
-        ]
+        cells = [_param_cell(trial, own, name) for trial, own in zip(trials, params, strict=True)]
         heading = Text(render.shorten(render.safe(name), _WIDEST_PARAM), "magenta")
         numeric = all(isinstance(value, int | float | None) for value in values)
         columns.append(_TableColumn(heading, cells, right=numeric))
     return columns
+
+
+def _param_cell(trial: Row, params: Row, name: str) -> Text:
+    if values := trial["changed_params"].get(name):
+        last_two = (render.shorten(render.param(value), _WIDEST_PARAM) for value in values[-2:])
+        return Text("→".join(last_two), "yellow")
+    if name not in params:
+        return Text(render.ABSENT, "dim")
+    return Text(render.shorten(render.param(params[name]), _WIDEST_PARAM))
 
 
 def _metric_column(trials: list[Row], name: str, widest: int) -> _TableColumn:

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from otel_ml._api.archive import Archive
 from otel_ml._base.files import open_output
 from otel_ml._base.health import log
 from otel_ml._convert import event_format
 from otel_ml._convert.event_format import Event, record
 from otel_ml._read import arrow
+from otel_ml._read.query import Query
 
 _OURS = "events.out.tfevents.*.otel-ml.*"
 # What some file system refuses, and what would be taken for a rank's folder or an event file.
@@ -33,9 +33,9 @@ class Exported(NamedTuple):
     values: int
 
 
-def export(archive: Archive, output: Path, experiment: str | None, trial: str | None) -> Exported:
+def export(query: Query, output: Path) -> Exported:
     """Write every stored point, and replace the files of an earlier export. Raises OSError."""
-    listed, table = archive._query(experiment, trial, lambda v: (v.trials(), v.metrics(())))
+    listed, table = query.trials(), query.metrics()
     keys = zip(listed["experiment"].to_pylist(), listed["trial"].to_pylist(), strict=True)
     params = dict(zip(keys, listed["params"].to_pylist(), strict=True))
     output.mkdir(parents=True, exist_ok=True)

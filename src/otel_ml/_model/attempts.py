@@ -1,7 +1,7 @@
 """One start of a trial's processes, and its status."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,6 +17,8 @@ LOST_S = 600
 STALLED_GAPS = 10
 NO_REPORT_S = 600
 
+LIVE = ("running", "stalled")
+
 # A rank that failed decides the attempt; one that is still at work comes before one that is done.
 _PRECEDENCE = ("failed", "lost", "stalled", "running", "stopped", "finished")
 
@@ -26,6 +28,39 @@ class Moment(NamedTuple):
 
     ns: int
     is_alive: Callable[[Mapping[str, Any]], bool | None] = lambda process: None
+
+
+class RankRuns(NamedTuple):
+    """One rank of an attempt. Under Ray it has the driver's run and then the worker's own."""
+
+    runs: list[Run]
+
+    @property
+    def owner(self) -> Run:
+        """The run whose start and end are the rank's."""
+        return self.runs[0]
+
+    @property
+    def host(self) -> str:
+        return self.runs[-1].host  # A worker is the process itself, and knows best where it runs.
+
+    @property
+    def pid(self) -> int | None:
+        infos = [run.info for run in reversed(self.runs)]
+        pids = [info.pid for info in infos] + [info.process.get("pid") for info in infos]
+        return next(filter(None, pids), None)
+
+    @property
+    def gpus(self) -> Sequence[Mapping[str, Any]]:
+        return next((run.info.gpus for run in reversed(self.runs) if run.info.gpus), ())
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {key: value for run in self.runs for key, value in run.info.attributes.items()}
+
+    @property
+    def seen_ns(self) -> int:
+        return max(run.seen_ns for run in self.runs)
 
 
 @dataclass(eq=False)
@@ -45,16 +80,20 @@ class Attempt:
     asides: list["Attempt"] = field(default_factory=list)
 
     @property
+    def is_aside(self) -> bool:
+        """Whether it only evaluated or left a note, and ended well."""
+        return not self.trains and self.ending in ("finished", "stopped")
+
+    @property
     def everyone(self) -> list[Run]:
         return self.runs + self.workers
 
     @property
-    def ranks(self) -> dict[int, list[Run]]:
-        """Each rank's runs. The last is the process itself, and knows best where it runs."""
+    def ranks(self) -> dict[int, RankRuns]:
         found: dict[int, list[Run]] = {}
         for run in self.everyone:
             found.setdefault(run.rank, []).append(run)
-        return dict(sorted(found.items()))
+        return {rank: RankRuns(found[rank]) for rank in sorted(found)}
 
     @functools.cached_property
     def start_ns(self) -> int:
@@ -93,9 +132,9 @@ class Attempt:
     def params(self, rank: int | None = None) -> dict[str, Any]:
         """Of one rank, or of all with the lowest rank's first. Asides only add new keys."""
         merged: dict[str, Any] = {}
-        for run in sorted(self.everyone, key=lambda run: -run.rank):
-            if rank in (None, run.rank):
-                merged.update(run.info.params)
+        runs = self.everyone if rank is None else [r for r in self.everyone if r.rank == rank]
+        for run in sorted(runs, key=lambda run: -run.rank):
+            merged.update(run.info.params)
         for aside in reversed(self.asides):
             merged |= {k: v for k, v in aside.params(rank).items() if k not in merged}
         return merged

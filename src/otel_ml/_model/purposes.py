@@ -50,7 +50,7 @@ def _only_evaluates(start: Attempt, main: set[str]) -> bool:
 def _is_retry(start: Attempt, training: Attempt) -> bool:
     """Whether a start that has reported nothing is meant as another try at `training`."""
     run, earlier = start.runs[0], training.runs[0]
-    if run.is_imported or run.info.under_ray or "storage_path" in run.info.attributes:
+    if run.is_imported or run.info.under_ray or run.is_driver:
         return True
     job = grouping.job_of(start)
     if job and job == grouping.job_of(training) and not _is_same_process(run, earlier):

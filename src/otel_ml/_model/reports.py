@@ -32,6 +32,7 @@ class Reports:
     last_step: int
     last_writer: str
     last_seq: int
+    rows: int = 0
     # For each set of names that is reported together: the fields of an Extent.
     shapes: dict[tuple[str, ...], list[int]] = field(default_factory=dict)
 
@@ -50,6 +51,7 @@ class Reports:
         if block.seq >= self.last_seq if writer == self.last_writer else times[-1] >= self.last_ns:
             self.last_ns, self.last_step = times[-1], steps[-1]
             self.last_writer, self.last_seq = writer, block.seq
+        self.rows += len(steps)
         is_news = False
         for names, rows, _ in block.tables:
             first, last = steps[rows[0]], steps[rows[-1]]
@@ -63,7 +65,7 @@ class Reports:
 
     def state(self) -> list[Any]:
         last = [self.last_ns, self.last_step, self.last_writer, self.last_seq]
-        return [self.first_ns, *last, list(self.shapes.items())]
+        return [self.first_ns, *last, self.rows, list(self.shapes.items())]
 
     @classmethod
     def from_state(cls, state: list[Any]) -> "Reports":

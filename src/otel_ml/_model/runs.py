@@ -70,8 +70,18 @@ class Run:
         return error_text(self.outcome.error) if self.outcome else None
 
     @property
+    def traceback(self) -> str | None:
+        said = (self.outcome.error or {}).get("exception.stacktrace") if self.outcome else None
+        return said if isinstance(said, str) else None
+
+    @property
     def is_imported(self) -> bool:
         return bool(self.info.source)
+
+    @property
+    def is_driver(self) -> bool:
+        """Whether a Ray driver records it for the trial's workers."""
+        return not self.info.is_worker and "storage_path" in self.info.attributes
 
     @property
     def counts_own_steps(self) -> bool:
@@ -123,7 +133,12 @@ class Run:
     def state(self) -> dict[str, Any]:
         """In JSON's types."""
         fields = {name: getattr(self, name) for name in self.__slots__}
-        return fields | {"info": self.info.body(), "reports": self.reports and self.reports.state()}
+        return fields | {
+            "key": list(self.key),
+            "info": self.info.body(),
+            "outcome": self.outcome and list(self.outcome),
+            "reports": self.reports and self.reports.state(),
+        }
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "Run":

@@ -1,9 +1,12 @@
 """A trial's story: its attempts in order, and which of them speaks for it."""
 
+from collections.abc import Mapping
 from typing import Any
 
+from otel_ml._base.strict_json import strict
 from otel_ml._model import failures, grouping, ordering, purposes
 from otel_ml._model.attempts import Attempt, Moment
+from otel_ml._model.nesting import flatten
 from otel_ml._model.records import Record, RunKey
 from otel_ml._model.runs import Run
 
@@ -82,6 +85,19 @@ class Trial:
             merged |= {key: value for key, value in start.params().items() if key not in merged}
         return merged
 
+    def changed_params(self) -> dict[str, list[Any]]:
+        """The values, in order, of each flat parameter in which its trainings differ."""
+        trainings = [attempt for attempt in self.attempts if attempt.trains]
+        if len(trainings) < 2:
+            return {}
+        values: dict[str, list[Any]] = {}
+        for attempt in trainings:
+            # In strict JSON, a NaN equals itself.
+            for name, value in flatten(strict(attempt.params()), ".", keep_empty=True).items():
+                if values.setdefault(name, [])[-1:] != [value]:
+                    values[name].append(value)
+        return {name: own for name, own in values.items() if len(own) > 1}
+
     def modes(self) -> dict[str, str]:
         runs = (run for start in self.starts for run in start.everyone)
         return {name: mode for run in runs for name, mode in run.info.modes.items()}
@@ -112,6 +128,18 @@ def last_step(reporters: list[Run]) -> int | None:
     return max(latest)[1] if latest else None
 
 
+def giver_of_last_value(reached: Mapping[Attempt, int]) -> Attempt:
+    """Takes the starts that reported a name, each with its highest step for it.
+
+    The last training gives the value, unless a later evaluation was at least as far on.
+    """
+    starts = sorted(reached, key=lambda start: start.position)
+    training = next((start for start in reversed(starts) if start.trains), None)
+    if training is None:
+        return starts[-1]
+    return next(start for start in reversed(starts) if reached[start] >= reached[training])
+
+
 def _number(starts: list[Attempt]) -> list[Attempt]:
     """Evaluations and notes that ended well become asides of the attempt before them."""
     attempts: list[Attempt] = []
@@ -119,7 +147,7 @@ def _number(starts: list[Attempt]) -> list[Attempt]:
     last_training = max(position for position, start in enumerate(starts) if start.trains)
     for position, start in enumerate(starts):
         start.position, start.superseded = position, position < last_training
-        if start.trains or start.ending not in ("finished", "stopped"):
+        if not start.is_aside:
             attempts.append(start)
         else:
             (attempts[-1].asides if attempts else too_early).append(start)

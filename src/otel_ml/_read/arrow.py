@@ -1,8 +1,5 @@
 """Arrow arrays from NumPy and back. `pyarrow.array` would import pandas, which takes a second."""
 
-import base64
-import json
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +13,16 @@ TIME = pa.timestamp("ns", tz="UTC")
 INT, FLOAT, TEXT = pa.int64(), pa.float64(), pa.string()
 
 _CHUNK = 1 << 18
+
+
+def take(columns: Columns, which: Array) -> Columns:
+    return {name: values[which] for name, values in columns.items()}
+
+
+def concatenate(pieces: Sequence[Columns]) -> Columns:
+    if len(pieces) == 1:
+        return pieces[0]
+    return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
 
 
 def numbers(values: Array, kind: Any = None, valid: Array | None = None) -> Any:
@@ -71,21 +78,6 @@ def to_numpy(chunked: Any) -> Array:
         if len(chunk)
     ]
     return chunks[0] if len(chunks) == 1 else np.concatenate([np.empty(0, dtype), *chunks])
-
-
-def json_text(value: Any) -> str:
-    """Strict JSON: non-finite numbers become "NaN", "Infinity" and "-Infinity"."""
-    return json.dumps(strict(value), ensure_ascii=False)
-
-
-def strict(value: Any) -> Any:
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
-    if isinstance(value, dict):
-        return {key: strict(item) for key, item in value.items()}
-    return [strict(item) for item in value] if isinstance(value, list) else value
 
 
 def _validity(valid: Array | None) -> Any:

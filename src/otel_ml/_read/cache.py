@@ -16,11 +16,11 @@ import pyarrow.parquet as pq
 
 from otel_ml._base.files import atomic_write
 from otel_ml._read import arrow, series
-from otel_ml._read.arrow import Array, Columns
+from otel_ml._read.arrow import Array, Columns, take
 from otel_ml._read.part import SCHEMAS, Numeric, OpenPart, Textual
 from otel_ml._version import __version__
 
-LAYOUT = 1
+LAYOUT = 2
 ROW_GROUP = 32_768
 UNUSED_S = 30 * 86_400
 ORPHAN_S = 3_600
@@ -55,7 +55,7 @@ class StoredPart:
         wanted = np.bincount(group) > 0
         with _checked():
             columns = _columns(self._read(kind, np.flatnonzero(wanted).tolist()))
-            return series.take(columns, rows - np.cumsum(~wanted)[group] * ROW_GROUP)
+            return take(columns, rows - np.cumsum(~wanted)[group] * ROW_GROUP)
 
     def table(self, kind: Textual) -> Any:
         if kind not in self._tables:

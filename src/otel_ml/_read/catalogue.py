@@ -1,11 +1,11 @@
-"""The names behind the integers in a store's columns, and what is known of each run."""
+"""The names behind the integers in a store's columns, and the trials that its records tell of."""
 
 from collections.abc import Hashable, Iterable
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from otel_ml._model.life_cycle import TRIAL_END, TRIAL_START
-from otel_ml._model.records import Event, Record
-from otel_ml._read.arrow import strict
+from otel_ml._base.strict_json import strict
+from otel_ml._model.records import Record
+from otel_ml._model.tracker import Tracker
 
 _Item = TypeVar("_Item", bound=Hashable)
 
@@ -34,34 +34,26 @@ class Numbering(Generic[_Item]):
 
 
 class Catalogue:
-    """`lives` has, per stream: `first` and `last` record times, and `start` and `end` events as
-    `[time, seq, body]`."""
-
     def __init__(self, state: dict[str, Any] | None = None) -> None:
-        state = state or {"streams": [], "names": [], "labels": ["{}"], "lives": []}
+        state = state or {"streams": [], "names": [], "labels": ["{}"], "periods": [], "runs": []}
         self.streams = Numbering(Stream(*stream) for stream in state["streams"])
         self.names: Numbering[str] = Numbering(state["names"])
         self.labels: Numbering[str] = Numbering(state["labels"])
-        self.lives: list[dict[str, Any]] = state["lives"]
+        # For each stream, the times of its first and last record.
+        self.periods: list[tuple[int, int]] = [(first, last) for first, last in state["periods"]]
+        self.tracker = Tracker(state["runs"])
 
     def state(self) -> dict[str, Any]:
         lists = {name: getattr(self, name).items for name in ("streams", "names", "labels")}
-        return {**lists, "lives": self.lives}
+        return {**lists, "periods": self.periods, "runs": strict(self.tracker.state())}
 
     def note(self, record: Record) -> int:
-        """Take in the signs of life in a record, and return its stream's id."""
+        """Take in what a record says about its run, and return its stream's id."""
         origin, time_ns = record.origin, record.time_ns
         who = Stream(origin.experiment, origin.writer, origin.host, *(record.subject or ()))
-        if (stream := self.streams.id_of(who)) == len(self.lives):
-            self.lives.append({"first": time_ns, "last": time_ns})
-        life = self.lives[stream]
-        life["first"], life["last"] = min(life["first"], time_ns), max(life["last"], time_ns)
-        if isinstance(record, Event) and record.name in (TRIAL_START, TRIAL_END):
-            key = "start" if record.name == TRIAL_START else "end"
-            if key not in life or record.seq > life[key][1]:
-                life[key] = [time_ns, record.seq, strict(record.body)]
-            # `import --follow` takes up again a run that an earlier import ended.
-            _, seq, facts = life.get("start", (0, 0, {}))
-            if facts.get("reopened") and "end" in life and seq > life["end"][1]:
-                del life["end"]
+        if (stream := self.streams.id_of(who)) == len(self.periods):
+            self.periods.append((time_ns, time_ns))
+        first_ns, last_ns = self.periods[stream]
+        self.periods[stream] = min(first_ns, time_ns), max(last_ns, time_ns)
+        self.tracker.observe(record)
         return stream

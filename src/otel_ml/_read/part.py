@@ -3,15 +3,17 @@
 import collections
 import functools
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from otel_ml._model.life_cycle import TRIAL_HEARTBEAT
+from otel_ml._base.strict_json import json_text
+from otel_ml._format.kinds import kind_of
+from otel_ml._model.life_cycle import error_text
 from otel_ml._model.records import Block, Event, Record, Samples, Span
 from otel_ml._read import arrow, series
-from otel_ml._read.arrow import INT, TEXT, Array, Columns
+from otel_ml._read.arrow import INT, TEXT, Array, Columns, take
 from otel_ml._read.catalogue import Catalogue
 
 Numeric = Literal["points", "samples"]
@@ -32,13 +34,6 @@ class Part(Protocol):
         """The given stretches of the data, one after another."""
 
     def table(self, kind: Textual) -> Any: ...
-
-
-def error_text(error: Any) -> str | None:
-    if not isinstance(error, dict):
-        return None
-    said = (error.get("exception.type"), error.get("exception.message"))
-    return ": ".join(str(text) for text in said if text) or "error"
 
 
 class _Tables:
@@ -64,20 +59,14 @@ class OpenPart:
     def add(self, record: Record) -> None:
         stream = self._catalogue.note(record)
         self.records += 1
-        if isinstance(record, Block):
-            self._add_block(stream, record)
-        elif isinstance(record, Samples):
-            self._add_samples(stream, record)
-        elif isinstance(record, Span):
-            self._add_span(stream, record)
-        elif record.name != TRIAL_HEARTBEAT:
-            self._add_event(stream, record)
+        if table := kind_of(record).table:
+            _ADDERS[table](self, stream, record)
 
     def index(self, kind: Numeric) -> Columns:
         return self.built(kind)[0]
 
     def data(self, kind: Numeric, offsets: Array, counts: Array) -> Columns:
-        return series.take(self.built(kind)[1], series.spans_to_rows(offsets, counts))
+        return take(self.built(kind)[1], series.spans_to_rows(offsets, counts))
 
     def table(self, kind: Textual) -> Any:
         return arrow.table(SCHEMAS[kind], self._rows[kind])
@@ -111,11 +100,11 @@ class OpenPart:
             same[1].append(value)
 
     def _add_event(self, stream: int, event: Event) -> None:
-        time_ns, body = min(event.time_ns, _LAST_NS), arrow.json_text(event.body)
+        time_ns, body = min(event.time_ns, _LAST_NS), json_text(event.body)
         self._rows["events"].append((stream, event.seq, time_ns, event.name, body))
 
     def _add_span(self, stream: int, span: Span) -> None:
-        attributes = arrow.json_text({**span.attributes, **(span.error or {})})
+        attributes = json_text({**span.attributes, **(span.error or {})})
         times = min(span.start_ns, _LAST_NS), min(span.end_ns, _LAST_NS)
         ids = span.trace_id, span.span_id, span.parent_id
         row = (stream, span.seq, *times, span.name, error_text(span.error), *ids, attributes)
@@ -136,7 +125,15 @@ class OpenPart:
 
     def _sample_series(self) -> Iterator[series.SeriesGroup]:
         for (name, stream, *attributes), (times, values) in self._samples.items():
-            label = self._catalogue.labels.id_of(arrow.json_text(dict(sorted(attributes))))
+            label = self._catalogue.labels.id_of(json_text(dict(sorted(attributes))))
             time, column = np.array(times, np.int64), np.array(values).reshape(-1, 1)
             ids = [self._catalogue.names.id_of(name)]
             yield series.SeriesGroup(ids, stream, label, time, np.zeros_like(time), time, column)
+
+
+_ADDERS: dict[str, Callable[[OpenPart, int, Any], None]] = {
+    "points": OpenPart._add_block,
+    "samples": OpenPart._add_samples,
+    "events": OpenPart._add_event,
+    "spans": OpenPart._add_span,
+}

@@ -10,20 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from otel_ml._read.arrow import Array, Columns
+from otel_ml._read.arrow import Array, Columns, take
 
 DATA = {"order": np.int64, "step": np.int64, "time": np.int64, "value": np.float64}
 
 
-def take(columns: Columns, which: Array) -> Columns:
-    return {name: values[which] for name, values in columns.items()}
-
-
-def concatenate(pieces: Sequence[Columns]) -> Columns:
-    if len(pieces) == 1:
-        return pieces[0]
-    empty = {name: np.empty(0, dtype) for name, dtype in DATA.items()}
-    return {n: np.concatenate([p[n] for p in pieces]) for n in pieces[0]} if pieces else empty
+def no_data() -> Columns:
+    return {name: np.empty(0, dtype) for name, dtype in DATA.items()}
 
 
 def starts_of(counts: Array) -> Array:
@@ -101,17 +94,24 @@ def lay_out(groups: Sequence[SeriesGroup]) -> tuple[Columns, Columns]:
     return {**index, "offset": starts_of(index["count"])}, data
 
 
-def reported_order(data: Columns, stream: Array) -> Array | None:
+def order_within_stream(data: Columns) -> Array | None:
     """The permutation that puts points in the order reported, or None if they are in it.
 
-    Within a stream that is the sequence number, which holds when the clock is set back. Streams
-    are merged by time.
+    It goes by sequence numbers, which hold when the clock is set back.
     """
     order = data["order"]
-    if not len(order) or (stream == stream[0]).all():
-        return None if (order[1:] >= order[:-1]).all() else np.argsort(order, kind="stable")
-    by_stream = np.lexsort((order, stream))
-    time = data["time"][by_stream]
-    for piece in np.split(time, np.flatnonzero(np.diff(stream[by_stream])) + 1):
+    return None if (order[1:] >= order[:-1]).all() else np.argsort(order, kind="stable")
+
+
+def reported_order(data: Columns, clock_lag_ns: Array) -> Array | None:
+    """Like `order_within_stream`. Streams are merged by time, plus each one's lag."""
+    stream = data["stream"]
+    if not len(stream) or (stream == stream[0]).all():
+        return order_within_stream(data)
+    by_stream = np.lexsort((data["order"], stream))
+    stream, time = stream[by_stream], data["time"][by_stream]
+    if clock_lag_ns.any():
+        time += clock_lag_ns[stream]
+    for piece in np.split(time, np.flatnonzero(np.diff(stream)) + 1):
         np.maximum.accumulate(piece, out=piece)
     return by_stream[np.argsort(time, kind="stable")]

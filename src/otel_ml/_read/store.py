@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from otel_ml._format.layout import Selection
 from otel_ml._read import arrow, series
-from otel_ml._read.arrow import Array, Columns
+from otel_ml._read.arrow import Array, Columns, concatenate, take
 from otel_ml._read.cache import Cache, StoredPart
 from otel_ml._read.catalogue import Catalogue
 from otel_ml._read.feed import Feed, Progress
@@ -69,8 +69,8 @@ class Store:
             wanted = streams[index["stream"]]
             if names:
                 wanted &= np.isin(index["name"], ids)
-            pieces.append({**series.take(index, wanted), "part": np.full(wanted.sum(), number)})
-        return series.concatenate(pieces)
+            pieces.append({**take(index, wanted), "part": np.full(wanted.sum(), number)})
+        return concatenate(pieces)
 
     def data(self, kind: Numeric, index: Columns) -> Columns:
         """The points of each row of `index`, one series after another. Rows are in part order."""
@@ -78,7 +78,7 @@ class Store:
         for number in dict.fromkeys(index["part"].tolist()):
             here = index["part"] == number
             pieces.append(parts[number].data(kind, index["offset"][here], index["count"][here]))
-        return series.concatenate(pieces)
+        return concatenate(pieces) if pieces else series.no_data()
 
     def table(self, kind: Textual, streams: Array) -> Any:
         whole = pa.concat_tables([part.table(kind) for part in self._parts])

@@ -1,16 +1,16 @@
 """The lines of one chart."""
 
-import collections
-import json
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from otel_ml._read import series
-from otel_ml._read.view import View
-from otel_ml._ui import thin
-from otel_ml._ui.outlines import ChartRange, ChartSeries, Outlines, Wanted, by_series
+from otel_ml._read import thin
+from otel_ml._read.arrow import take
+from otel_ml._read.outlines import ChartRange, Outlines
+from otel_ml._read.query import Query
+from otel_ml._read.readings import Readings
+from otel_ml._ui.encoding import Axis, encode
 from otel_ml._ui.panels import Panel
 
 Line = dict[str, Any]
@@ -22,78 +22,61 @@ _DIRECTIONS = ("disk.io.direction", "network.io.direction")
 class ChartRequest(NamedTuple):
     trials: frozenset[str] = frozenset()  # Empty for all.
     window: ChartRange = ChartRange()
-    axis: thin.Axis = "time"
+    axis: Axis = "time"
     means: bool = False  # Of each bucket, to smooth: the extremes alone would bias the result.
     ranks: bool = False  # Every rank, not only the lowest.
     points: int = 12_000  # For all lines together.
+
+    def asks_for(self, trial: str | None) -> bool:
+        return not self.trials or trial in self.trials
 
     def buckets(self, lines: int) -> int:
         return min(_MAX_BUCKETS, max(_FEWEST_BUCKETS, self.points // (2 * max(1, lines))))
 
 
-def metric(view: View, outlines: Outlines, name: str, query: ChartRequest) -> list[Line]:
+def metric(query: Query, outlines: Outlines, name: str, request: ChartRequest) -> list[Line]:
     """A line per attempt, and a `redone` one for the steps that a later attempt ran again."""
-    trials = [trial for _, trial in view.by_trial]
-    tries: dict[str, dict[int, Wanted]] = collections.defaultdict(dict)
-    for one, rows in by_series("points", view.index([name])).items():
-        if (attempt := int(rows["attempt"][0])) and (
-            (trial := trials[rows["trial"][0]]) in query.trials or not query.trials
-        ):
-            tries[trial].setdefault(attempt, {})[one] = rows
-    wanted: Wanted = {}
-    about: dict[ChartSeries, tuple[Line, float]] = {}
-    for trial, attempts in tries.items():
-        resumed_at = np.inf
-        for attempt in sorted(attempts, reverse=True):
-            ranks = {one: int(rows["rank"][0]) for one, rows in attempts[attempt].items()}
-            lowest, cut = min(ranks.values()), resumed_at
-            for one, rank in ranks.items():
-                if rank == lowest:
-                    resumed_at = min(resumed_at, attempts[attempt][one]["lowest_step"].min())
-                if rank == lowest or query.ranks:
-                    wanted[one] = attempts[attempt][one]
-                    who = {"trial": trial, "attempt": attempt, "rank": rank}
-                    about[one] = (who | {"minor": rank != lowest}, cut)
-    buckets, lines = query.buckets(len(wanted)), []
-    for one, line in outlines.lines(wanted, query.window, buckets).items():
-        who, cut = about[one]
-        redone = line["step"] >= cut
-        for flag, mask in ((False, ~redone), (True, thin.with_neighbours(redone))):
+    parts = [
+        part
+        for part in query.curve_parts(name)
+        if (part.is_lowest_rank or request.ranks) and request.asks_for(part.readings.stream.trial)
+    ]
+    buckets, lines = request.buckets(len(parts)), []
+    found = outlines.lines([part.readings for part in parts], request.window, buckets)
+    for part in parts:
+        who = {"trial": part.readings.stream.trial, "attempt": part.attempt, "rank": part.rank}
+        line = found[part.readings]
+        redone = line["step"] >= (np.inf if part.redone_from is None else part.redone_from)
+        for is_redone, mask in ((False, ~redone), (True, thin.with_neighbours(redone))):
             if mask.any():
-                part = thin.thin(series.take(line, mask), max(1, round(buckets * mask.mean())))
-                drawn = thin.encode(part, query.axis, means=query.means)
-                lines.append(who | {"redone": flag} | drawn)
+                points = thin.thin(take(line, mask), max(1, round(buckets * mask.mean())))
+                drawn = encode(points, request.axis, means=request.means)
+                lines.append(who | {"minor": not part.is_lowest_rank, "redone": is_redone} | drawn)
     return sorted(lines, key=lambda line: (line["trial"], line["attempt"], line["rank"]))
 
 
-def samples(
-    view: View, outlines: Outlines, panel: Panel, query: ChartRequest, shown: Collection[str]
-) -> list[Line]:
-    """A line per device and writer. Those of none of the `shown` trials always appear."""
-    catalogue, index = view.store.catalogue, view.store.index("samples", view.selected, panel.names)
-    wanted: Wanted = {}
-    about: dict[ChartSeries, Line] = {}
-    for one, rows in by_series("samples", index, rate=panel.rate).items():
-        stream = catalogue.streams.items[one.stream]
-        label = json.loads(catalogue.labels.items[one.label])
-        trial = stream.trial if stream.trial in shown and panel.section != "cluster" else None
-        if panel.resource is not None and label.get("resource") != panel.resource:
+def samples(query: Query, outlines: Outlines, panel: Panel, request: ChartRequest) -> list[Line]:
+    """A line per device and writer. Those that belong to no listed trial always appear."""
+    listed = {trial.name for trial in query.listed_trials}
+    about: dict[Readings, Line] = {}
+    for one in query.sample_series(panel.names):
+        if panel.resource is not None and one.attributes.get("resource") != panel.resource:
             continue
-        if trial is None or trial in query.trials or not query.trials:
-            wanted[one] = rows
-            if panel.section == "cluster":
-                about[one] = {"role": catalogue.names.items[one.name].rpartition(".")[2]}
-            else:
-                about[one] = {"trial": trial, "where": _where(stream.host, label)}
-    buckets = query.buckets(len(wanted))
-    found = outlines.lines(wanted, ChartRange(*query.window[:2]), buckets)
+        trial = one.stream.trial if one.stream.trial in listed else None
+        if panel.section == "cluster":
+            about[one] = {"role": one.name.rpartition(".")[2]}
+        elif trial is None or request.asks_for(trial):
+            about[one] = {"trial": trial, "where": _where(one.stream.host, one.attributes)}
+    buckets = request.buckets(len(about))
+    window = ChartRange(since=request.window.since, until=request.window.until)
+    found = outlines.lines(list(about), window, buckets, rate=panel.rate)
     return [
-        about[one] | thin.encode(thin.thin(found[one], buckets), "time", means=query.means)
-        for one in wanted
+        about[one] | encode(thin.thin(found[one], buckets), "time", means=request.means)
+        for one in about
         if len(found[one]["value"])
     ]
 
 
-def _where(host: str, label: dict[str, Any]) -> str:
+def _where(host: str, label: Mapping[str, Any]) -> str:
     gpu = [f"GPU {label['otel_ml.gpu.index']}"] if "otel_ml.gpu.index" in label else []
     return " ".join([host, *gpu, *(str(label[key]) for key in _DIRECTIONS if key in label)])

@@ -19,21 +19,21 @@ _MAX_RANKS = 256  # With more runs than this, only the lowest rank of each attem
 def report(reader: PageReader, names: Sequence[str]) -> str:
     overviews = {name: json.loads(reader.overview(name)) for name in names}
     charts = sum(2 * len(seen["metrics"]) + len(seen["panels"]) for seen in overviews.values())
-    query = ChartRequest(means=True, points=min(_CHART_POINTS, _POINTS // max(1, charts)))
+    request = ChartRequest(means=True, points=min(_CHART_POINTS, _POINTS // max(1, charts)))
     listing = json.loads(reader.experiments())
     listing["experiments"] = [row for row in listing["experiments"] if row["name"] in overviews]
-    contents = [[name, _experiment(reader, seen, query)] for name, seen in overviews.items()]
+    contents = [[name, _experiment(reader, seen, request)] for name, seen in overviews.items()]
     return _document({"time": time.time(), "listing": listing, "experiments": contents})
 
 
 def _experiment(
-    reader: PageReader, overview: dict[str, Any], query: ChartRequest
+    reader: PageReader, overview: dict[str, Any], request: ChartRequest
 ) -> dict[str, Any]:
     name, metrics = overview["name"], overview["metrics"]
-    query = query._replace(ranks=sum(t["ranks"] for t in overview["trials"]) <= _MAX_RANKS)
-    asked = [("metric", metric, query) for metric in metrics]
-    asked += [("metric", metric, query._replace(axis="step")) for metric in metrics]
-    asked += [("panel", panel["title"], query) for panel in overview["panels"]]
+    request = request._replace(ranks=sum(t["ranks"] for t in overview["trials"]) <= _MAX_RANKS)
+    asked = [("metric", metric, request) for metric in metrics]
+    asked += [("metric", metric, request._replace(axis="step")) for metric in metrics]
+    asked += [("panel", panel["title"], request) for panel in overview["panels"]]
     # Charts stay text until they are looked at.
     charts = {f"{k} {q.axis} {title}": reader.chart(name, k, title, q) for k, title, q in asked}
     values = json.loads(reader.values(name, metrics))

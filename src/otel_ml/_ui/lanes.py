@@ -1,14 +1,13 @@
 """Who held which GPU and when: a lane per GPU, or per worker where there is none."""
 
 import collections
-import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from otel_ml._base.text import natural
+from otel_ml._model.attempts import RankRuns
 from otel_ml._model.cluster import NODE_EVENT
 from otel_ml._model.records import CHECKPOINT_COMMITTED
-from otel_ml._read.view import View
+from otel_ml._read.query import Query
 from otel_ml._ui import events
 from otel_ml._ui.events import Row
 
@@ -17,14 +16,17 @@ _MAX_CHECKPOINTS = 4000
 _HANDOVER_S = 0.05  # An overlap this short is one attempt following another.
 
 
-def build(view: View, happened: Sequence[Row], alarms: Sequence[Row], waits: Sequence[Row]) -> Row:
+def build(
+    query: Query, happened: Sequence[Row], alarms: Sequence[Row], waits: Sequence[Row]
+) -> Row:
     """`lanes` with their bars, the `queue`, and `marks` that the page puts on a trial's bars."""
     on_gpus: dict[tuple[str, str], Row] = {}
     on_hosts: dict[str, list[Row]] = collections.defaultdict(list)
-    for bar, host, gpus in _bars(view):
+    for bar, part in _bars(query):
+        host, gpus = part.host, part.gpus
         for gpu in gpus:
             label = f"GPU {gpu.get('index', '?')}"
-            blank = {"host": host, "label": label, "model": gpu.get("name"), "bars": []}
+            blank: Row = {"host": host, "label": label, "model": gpu.get("name"), "bars": []}
             on_gpus.setdefault((host, gpu["uuid"]), blank)["bars"].append(dict(bar))
         if not gpus:
             on_hosts[host].append(bar)
@@ -45,29 +47,23 @@ def build(view: View, happened: Sequence[Row], alarms: Sequence[Row], waits: Seq
     }
 
 
-def _bars(view: View) -> list[tuple[Row, str, list[Any]]]:
-    now, found = time.time_ns(), []
-    for (_, trial), tries in view._shown.items():
-        for attempt in tries:
-            ranks = collections.defaultdict(list)
-            for run in attempt.everyone:
-                ranks[run.rank].append(run)
-            for rank, runs in ranks.items():
-                # A guest is the process itself, and knows best where it runs.
-                run, status = runs[0], attempt.status_of(runs[0], now)
-                gpus: list[Any] = next(filter(None, (r.facts.get("gpus") for r in runs[::-1])), [])
-                end_ns = run.end_ns or max(other.seen_ns for other in runs)
+def _bars(query: Query) -> Iterator[tuple[Row, RankRuns]]:
+    for trial in query.listed_trials:
+        for start in trial.starts:
+            ranks = start.ranks
+            for rank, part in ranks.items():
+                run = part.owner
                 bar = {
-                    "trial": trial,
-                    "attempt": attempt.number,
+                    "trial": trial.name,
+                    "attempt": start.number,
+                    "aside": start.is_aside,
                     "rank": rank if len(ranks) > 1 else None,
-                    "status": status,
+                    "status": start.status_of(run, query.now),
                     "error": run.error,
                     "start": run.start_ns / 1e9,
-                    "end": max(end_ns, run.start_ns) / 1e9,
+                    "end": max(run.end_ns or part.seen_ns, run.start_ns) / 1e9,
                 }
-                found.append((bar, runs[-1].host, gpus))
-    return found
+                yield bar, part
 
 
 def _stack(bars: list[Row]) -> int:

@@ -1,9 +1,8 @@
 """The charts that samples make: of GPUs, of hosts and of the cluster."""
 
-import json
 from typing import NamedTuple
 
-from otel_ml._read.view import View
+from otel_ml._read.query import Query
 
 
 class Panel(NamedTuple):
@@ -41,16 +40,11 @@ _FIXED = (
 )
 
 
-def available(view: View) -> dict[str, Panel]:
+def available(query: Query) -> dict[str, Panel]:
     """The panels that have data, by title."""
-    catalogue, index = view.store.catalogue, view.store.index("samples", view.selected)
-    pairs = set(zip(index["name"].tolist(), index["label"].tolist(), strict=True))
-    names = {catalogue.names.items[name] for name, _ in pairs}
-    resources = {
-        json.loads(catalogue.labels.items[label]).get("resource")
-        for name, label in pairs
-        if catalogue.names.items[name] in _RESOURCE
-    }
+    sampled = query.sample_series()
+    names = {one.name for one in sampled}
+    resources = {one.attributes.get("resource") for one in sampled if one.name in _RESOURCE}
     found = [panel for panel in _FIXED if names.intersection(panel.names)]
     for name in sorted(map(str, resources - {None}), key=lambda n: (n != "GPU", n != "CPU", n)):
         unit, main = "B" if name.endswith("memory") else "", name in ("GPU", "CPU")

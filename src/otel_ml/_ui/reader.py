@@ -1,22 +1,19 @@
 """The archive behind the page: listed as rarely as can be, whatever the number of browsers."""
 
 import json
-import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
+from cachetools import LRUCache
+
 from otel_ml._base.errors import ArchiveError
-from otel_ml._format.layout import Selection
-from otel_ml._read import arrow
-from otel_ml._read.cache import Unusable
-from otel_ml._read.source import Folder, open_source
-from otel_ml._read.store import Store
-from otel_ml._read.view import View
+from otel_ml._base.strict_json import strict
+from otel_ml._model.attempts import LIVE
+from otel_ml._read.outlines import Outlines
+from otel_ml._read.reader import Reader
 from otel_ml._ui import charts, experiment
-from otel_ml._ui.experiment import LIVE, ExperimentPage, Findings, Order
-from otel_ml._ui.memo import Memo
-from otel_ml._ui.outlines import Outlines
+from otel_ml._ui.experiment import ExperimentPage, Findings, Order
 
 _Result = TypeVar("_Result")
 
@@ -38,18 +35,16 @@ class PageReader:
     """
 
     def __init__(self, uri: str, order: Order) -> None:
-        source = open_source(uri)
-        self.uri, self._order = source.uri, order
+        self._reader = Reader(uri, self._note_progress)
+        self.uri, self._order = self._reader.uri, order
         self.progress = (0, 0)  # Files read, and files to read.
-        self._every_s = FOLDER_EVERY_S if isinstance(source, Folder) else S3_EVERY_S
-        self._store, self._lock = Store(source, self._note_progress), threading.RLock()
-        self._due: dict[str | None, float] = {}
+        self._every_s = FOLDER_EVERY_S if self._reader.is_local else S3_EVERY_S
         self._forget()
 
     def experiments(self) -> str:
         def answer() -> str:
             self._refresh(None)
-            rows = experiment.listing(View(self._store, None, None))
+            rows = experiment.listing(self._reader.query(None))
             return to_json({"archive": self.uri, "experiments": rows})
 
         return self._locked(answer)
@@ -69,61 +64,53 @@ class PageReader:
         key = ("values", *metrics)
         return self._locked(lambda: self._kept(name, key, lambda e: to_json(e.values(metrics))))
 
-    def chart(self, name: str, kind: str, title: str, query: charts.ChartRequest) -> str:
+    def chart(self, name: str, kind: str, title: str, request: charts.ChartRequest) -> str:
         def draw(found: ExperimentPage) -> str:
             lines = []
             if kind == "metric":
-                lines = charts.metric(found.view, self._outlines, title, query)
+                lines = charts.metric(found.query, self._outlines, title, request)
             elif panel := found.panels.get(title):
-                shown = {row["trial"] for row in found.trials}
-                lines = charts.samples(found.view, self._outlines, panel, query, shown)
+                lines = charts.samples(found.query, self._outlines, panel, request)
             return json.dumps(lines, separators=(",", ":"))
 
-        return self._locked(lambda: self._kept(name, (kind, title, query), draw))
+        return self._locked(lambda: self._kept(name, (kind, title, request), draw))
 
     def _locked(self, answer: Callable[[], _Result]) -> _Result:
-        with self._lock:
-            try:
-                return answer()
-            except Unusable:
-                self._store.reset()
-                self._forget()
-                self._due.clear()
-            try:
-                return answer()
-            except Unusable as error:
-                raise ArchiveError(
-                    f"The cache cannot be read ({error}). Set OTEL_ML_CACHE_DIR elsewhere."
-                ) from None
+        def work() -> _Result:
+            self._forget_if_replaced()
+            return answer()
+
+        return self._reader.run(work)
 
     def _kept(self, name: str, key: Hashable, make: Callable[[ExperimentPage], str]) -> str:
         found = self._experiment(name)
         key = (name, found.version, key)
-        return self._answers.get(key) or self._answers.put(key, make(found))
+        if (answer := self._answers.get(key)) is None:
+            answer = make(found)
+            if len(answer) <= _KEPT_BYTES:
+                self._answers[key] = answer
+        return answer
 
     def _experiment(self, name: str) -> ExperimentPage:
         if name not in self._due and None not in self._due:
             self._refresh(name)
         if (found := self._experiments.get(name)) is None:
-            if not (view := View(self._store, name, None)).selected.any():
+            if not (query := self._reader.query(name)).periods():
                 raise UnknownExperiment(f"No experiment is named {name!r} in {self.uri}.")
             findings = self._findings.setdefault(name, Findings())
-            found = self._experiments.put(name, ExperimentPage(name, view, findings, self._order))
+            found = self._experiments[name] = ExperimentPage(name, query, findings, self._order)
         return found
 
     def _refresh(self, name: str | None) -> None:
         started = time.monotonic()
         if started < self._due.get(name, 0):
             return
-        catalogue = self._store.catalogue
         self._experiments.clear()
         try:
-            self._store.refresh(Selection(name))
+            self._reader.refresh(name)
         finally:
             self.progress = (0, 0)
-            if self._store.catalogue is not catalogue:  # Files were replaced: all ids are new.
-                self._forget()
-                self._due.clear()
+            self._forget_if_replaced()
         now = time.monotonic()
         busy_s, idle_s = self._every_s
         wait_s = busy_s if busy_s == idle_s or self._is_live(name) else idle_s
@@ -132,13 +119,21 @@ class PageReader:
         self._due[name] = now + wait_s
 
     def _is_live(self, name: str | None) -> bool:
-        statuses = View(self._store, name, None).trials()["status"].to_pylist()
+        query = self._reader.query(name)
+        statuses = [trial.status(query.now) for trial in query.listed_trials]
         return not statuses or any(status in LIVE for status in statuses)
 
+    def _forget_if_replaced(self) -> None:
+        """The reader starts afresh if files were replaced, or its cache was damaged."""
+        if self._reader.generation is not self._generation:
+            self._forget()
+
     def _forget(self) -> None:
-        self._outlines = Outlines(self._store)
-        self._answers: Memo[str] = Memo(_KEPT_BYTES, len)
-        self._experiments: Memo[ExperimentPage] = Memo(_KEPT_EXPERIMENTS, lambda _: 1)
+        self._generation = self._reader.generation
+        self._due: dict[str | None, float] = {}
+        self._outlines = Outlines()
+        self._answers = LRUCache[Hashable, str](_KEPT_BYTES, len)
+        self._experiments = LRUCache[str, ExperimentPage](_KEPT_EXPERIMENTS)
         self._findings: dict[str, Findings] = {}
 
     def _note_progress(self, done: int, total: int) -> None:
@@ -146,4 +141,4 @@ class PageReader:
 
 
 def to_json(value: Any) -> str:
-    return json.dumps(arrow.strict(value), separators=(",", ":"))
+    return json.dumps(strict(value), separators=(",", ":"))

@@ -15,10 +15,10 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from otel_ml._base.errors import ConfigError, Error
+from otel_ml._read.outlines import ChartRange
 from otel_ml._ui import assets
 from otel_ml._ui.access import Guard
 from otel_ml._ui.charts import ChartRequest
-from otel_ml._ui.outlines import ChartRange
 from otel_ml._ui.reader import PageReader, UnknownExperiment
 
 

@@ -1,12 +1,12 @@
 """Writes the notice of a firing, for people and for actions."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from otel_ml._alarms.engine.monitor import Change
 from otel_ml._alarms.language.actions import Notice
 from otel_ml._base.secrets import scrub
+from otel_ml._base.strict_json import strict
 from otel_ml._base.text import printable
 
 _NO_HEARTBEAT_S = 30  # Three heartbeats.
@@ -66,9 +66,4 @@ def list_values(values: Mapping[str, float | None]) -> str:
 
 def as_json(notice: Notice) -> dict[str, Any]:
     """The notice as strict JSON allows it: NaN and infinity become text."""
-    names = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
-    values = {
-        key: value if value is None or math.isfinite(value) else names[str(value)]
-        for key, value in notice.values.items()
-    }
-    return {**vars(notice), "values": values}
+    return {**vars(notice), "values": strict(notice.values)}

@@ -1,6 +1,7 @@
 """`otel-ml export`"""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -64,7 +65,9 @@ def command(
         from otel_ml._convert import tensorboard_export
 
         with _writing(output):
-            trials, values = tensorboard_export.export(opened, output, experiment, trial)
+            trials, values = opened._query(
+                experiment, trial, functools.partial(tensorboard_export.export, output=output)
+            )
         wrote = f"{render.count(values, 'value')} of {render.count(trials, 'trial')}"
         print(f"Wrote {wrote} to {render.safe(output)}", file=sys.stderr)
         return

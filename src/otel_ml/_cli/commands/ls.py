@@ -1,7 +1,7 @@
 """`otel-ml ls`"""
 
 from collections.abc import Collection, Sequence
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -9,6 +9,9 @@ from otel_ml._base.errors import ConfigError
 from otel_ml._cli import common, metric_names, render
 from otel_ml._cli.listing import Listing
 from otel_ml._cli.trial_table import print_trials
+
+if TYPE_CHECKING:
+    from otel_ml._read.query import Query
 
 _STATUSES = ("running", "stalled", "finished", "stopped", "failed", "lost")
 
@@ -48,6 +51,9 @@ def command(
             raise common.unknown("status", name, _STATUSES)
     opened = common.open_archive(archive)
     everything = sorted(common.select_trials(opened, experiment), key=lambda trial: trial["start"])
+    changes = opened._query(experiment, None, _changed_params)
+    for trial in everything:
+        trial["changed_params"] = changes.get((trial["experiment"], trial["trial"]), {})
     summary = opened.summary(experiment=experiment)
     known = set(summary["name"].unique().to_pylist())
     trials = [trial for trial in everything if not status or trial["status"] in status]
@@ -75,6 +81,10 @@ def command(
         print(f"None of {render.count(len(everything), 'trial')} is {' or '.join(status or ())}.")
     else:
         print(f"No trials in {render.safe(archive)} yet. To make some: otel-ml demo")
+
+
+def _changed_params(query: "Query") -> dict[tuple[str, str], dict[str, list[Any]]]:
+    return {(one.experiment, one.name): one.changed_params() for one in query.listed_trials}
 
 
 def _modes(settings: Sequence[str], known: Collection[str]) -> dict[str, str]:

@@ -23,6 +23,7 @@ class LogFile:
     def __init__(self, path: str, wanted: Sequence[str] = (), *, named: bool = False) -> None:
         self.path, self._wanted, self._named = path, wanted, named
         self._anchor: tuple[int, bytes] | None = None
+        self._reader: LogReader | None = None
         self._start_over()
 
     def read(self, *, final: bool = True) -> ParsedFile:
@@ -67,7 +68,7 @@ class LogFile:
     def _start_over(self) -> None:
         self._parsed = ParsedFile()
         self._lines = Lines(self._parsed.notes)
-        self._reader: LogReader | None = None
+        self._reader = None
 
 
 def _anchor_at(file: IO[bytes], offset: int) -> tuple[int, bytes]:

@@ -46,7 +46,7 @@ function attemptsOf(trial) {
   const attempts = [];
   for (const { host, bars } of scene.overview.lanes) {
     for (const { attempt: number, status, start, end, error } of bars.filter(
-      (bar) => bar.trial === trial,
+      (bar) => bar.trial === trial && !bar.aside,
     )) {
       const one = (attempts[number] ??= { number, status, start, end, error, hosts: [] });
       Object.assign(one, {

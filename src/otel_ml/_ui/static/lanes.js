@@ -219,6 +219,7 @@ export class Lanes {
 function place(marks, lanes) {
   const attempts = new Map();
   for (const bar of lanes.flatMap((lane) => lane.bars)) {
+    if (bar.aside) continue;
     if (!attempts.has(bar.trial)) attempts.set(bar.trial, []);
     const own = attempts.get(bar.trial);
     if (!own[bar.attempt] || bar.rank < own[bar.attempt].rank) own[bar.attempt] = bar;

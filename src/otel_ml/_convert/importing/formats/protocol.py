@@ -27,10 +27,11 @@ class LogReader(Protocol):
 
     def check(self, log: OpenLog) -> None:
         """Raises NotALog if what has been read so far is no training log."""
+        return None
 
 
 class LogFormat(Protocol):
-    """Subclass it for the defaults. Most formats need only `name`, `extensions` and `reader_for`."""
+    """Subclass it for the defaults. Most need only `name`, `extensions` and `reader_for`."""
 
     name: str  # As the summary shows it.
     extensions: tuple[str, ...] = ()  # In lower case, with the dot.

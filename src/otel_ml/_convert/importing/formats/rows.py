@@ -47,7 +47,7 @@ def in_split(split: str, name: str) -> str:
 
 
 class Rows:
-    """Adds flat rows to a parsed file. `strict` is for tables, where every row has a step or none."""
+    """Adds flat rows to a parsed file. `strict` is for tables: all rows have a step or none."""
 
     def __init__(self, parsed: ParsedFile, *, strict: bool = False, part: str = "") -> None:
         self.axis = ""  # What the last step counted.

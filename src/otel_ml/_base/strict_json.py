@@ -1,0 +1,28 @@
+"""JSON has no NaN or infinity, so they are written as "NaN", "Infinity" and "-Infinity"."""
+
+import base64
+import json
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+
+def _bytes_as_base64(value: Any) -> Any:
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else value
+
+
+def strict(value: Any, convert: Callable[[Any], Any] = _bytes_as_base64) -> Any:
+    """`value` in JSON's own types. `convert` is given each value that has another type."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else json.dumps(value)
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): strict(item, convert) for key, item in value.items()}
+    if type(value) in (list, tuple):  # A named tuple may be more than a row of values.
+        return [strict(item, convert) for item in value]
+    return convert(value)
+
+
+def json_text(value: Any) -> str:
+    return json.dumps(strict(value), ensure_ascii=False)

@@ -1,0 +1,175 @@
+"""Every question that can be put to an archive. Only the modules behind it know the store."""
+
+import functools
+import hashlib
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from otel_ml._base import process
+from otel_ml._format.layout import Selection
+from otel_ml._model.attempts import Moment
+from otel_ml._model.runs import Run
+from otel_ml._model.trials import Trial
+from otel_ml._read import curves, readings, tables, trial_tables
+from otel_ml._read.arrow import Array, Columns, take
+from otel_ml._read.readings import Readings
+from otel_ml._read.scope import Scope
+from otel_ml._read.store import Store
+from otel_ml._read.tables import TimedSpan
+
+__all__ = ["TABLES", "CurvePart", "Query", "TimedSpan"]
+
+
+TABLES = ("trials", "attempts", "metrics", "curves", "summary", "samples", "spans", "events")
+
+
+class CurvePart(NamedTuple):
+    """One rank's part of a curve in one attempt."""
+
+    readings: Readings
+    attempt: int
+    rank: int
+    is_lowest_rank: bool  # `curves` has only this one.
+    redone_from: int | None  # The step from which later training reported it again.
+
+
+class Query:
+    """About one experiment, one trial or everything. Good until its reader reads on.
+
+    Each of TABLES is a method, which gives the Arrow table that `Archive` describes.
+    """
+
+    def __init__(self, store: Store, experiment: str | None, trial: str | None) -> None:
+        self._store, self._experiment = store, experiment
+        self._scope = Scope(store, experiment, trial)
+        self.now = Moment(time.time_ns(), process.is_alive)
+        # The same object for as long as the archive only grows. What is worked out from one query
+        # may be kept for the next under this key.
+        self.generation: object = store.catalogue
+
+    def whole_experiment(self, name: str) -> "Query":
+        """What has been read of it so far, which includes all its records of no trial."""
+        return Query(self._store, name, None)
+
+    # Trials
+
+    @property
+    def all_trials(self) -> list[Trial]:
+        """In the order that they started."""
+        return self._scope.trials
+
+    @functools.cached_property
+    def listed_trials(self) -> list[Trial]:
+        """Leaves out the nameless trial of an `init()` that only started other trials."""
+        return [trial for trial in self.all_trials if not trial.is_shell]
+
+    def trials(self) -> Any:
+        return trial_tables.trials(self.listed_trials, self.now)
+
+    def attempts(self) -> Any:
+        return trial_tables.attempts(self.listed_trials, self.now)
+
+    # Tables
+
+    def metrics(self, names: Sequence[str] = ()) -> Any:
+        return tables.points(self._scope, names, as_curves=False)
+
+    def curves(self, names: Sequence[str] = ()) -> Any:
+        return tables.points(self._scope, names, as_curves=True)
+
+    def summary(self, names: Sequence[str] = ()) -> Any:
+        return tables.summary(self._scope, names)
+
+    def samples(self, names: Sequence[str] = ()) -> Any:
+        return tables.samples(self._scope, names)
+
+    def spans(self) -> Any:
+        return tables.spans(self._scope)
+
+    def events(self, names: Sequence[str] = ()) -> Any:
+        return tables.events(self._scope, names)
+
+    # Series, whose points are read only when they are asked for
+
+    def curve_parts(self, name: str) -> list[CurvePart]:
+        index = curves.mark(self._scope.index([name]), self._scope.starts)
+        found = []
+        for one in readings.of_each_series(self._store, "points", index):
+            row = {name: values[one.stored.rows[0]].item() for name, values in index.items()}
+            if row["attempt"]:
+                part = CurvePart(
+                    readings=one,
+                    attempt=row["attempt"],
+                    rank=row["rank"],
+                    is_lowest_rank=row["is_lowest_rank"],
+                    redone_from=None if row["cut"] == curves.NO_CUT else row["cut"],
+                )
+                found.append(part)
+        return found
+
+    def metric_series(self, trial: Trial, runs: Iterable[Run]) -> list[Readings]:
+        """All that these runs reported, by the names as they were given."""
+        index, rows_by_stream, streams = self._points_by_stream
+        rows = [
+            rows_by_stream[slice(*np.searchsorted(streams, (stream, stream + 1)))]
+            for stream in self._scope.streams_of(trial, runs)
+        ]
+        own = take(index, np.concatenate([np.empty(0, np.int64), *rows]))
+        return readings.of_each_series(self._store, "points", own)
+
+    def sample_series(self, names: Sequence[str] = ()) -> list[Readings]:
+        index = self._store.index("samples", self._scope.selected, names)
+        return readings.of_each_series(self._store, "samples", index)
+
+    def spans_by_run(self) -> dict[str | None, list[TimedSpan]]:
+        """By run id, which is None for a span of no run."""
+        return tables.timed_spans(self._scope)
+
+    # Overviews
+
+    def metric_names(self) -> list[str]:
+        known = self._store.catalogue.names.items
+        return [known[number] for number in np.unique(self._scope.index()["name"]).tolist()]
+
+    def step_ranges(self) -> dict[str, tuple[int, int]]:
+        """The lowest and highest step of each trial that has reported, by its name."""
+        index, found = self._scope.index(), {}
+        for position, trial in enumerate(self.all_trials):
+            if (own := (index["trial"] == position) & (index["attempt"] > 0)).any():
+                lowest, highest = index["lowest_step"][own].min(), index["highest_step"][own].max()
+                found[trial.name] = int(lowest), int(highest)
+        return found
+
+    def periods(self) -> dict[str, tuple[int, int]]:
+        """The times of each experiment's first and last record. Empty if nothing matches."""
+        found: dict[str, tuple[int, int]] = {}
+        for number in np.flatnonzero(self._scope.selected).tolist():
+            name, own = (
+                self._scope.streams[number].experiment,
+                self._scope.catalogue.periods[number],
+            )
+            first_ns, last_ns = found.get(name, own)
+            found[name] = min(first_ns, own[0]), max(last_ns, own[1])
+        return found
+
+    def problems(self) -> list[str]:
+        """The damaged files of its experiment. Each problem begins with its file's path."""
+        return list(filter(Selection(self._experiment).admits, self._store.feed.problems))
+
+    def version(self) -> str:
+        """Equal for two queries if they have the same data."""
+        store, selected = self._store, self._scope.selected
+        numeric = (store.index("points", selected), store.index("samples", selected))
+        textual = (store.table("events", selected), store.table("spans", selected))
+        sizes = [int(index["count"].sum()) for index in numeric] + list(map(len, textual))
+        last_ns = sorted(store.catalogue.periods[at][1] for at in np.flatnonzero(selected))
+        return hashlib.blake2s(repr((sizes, last_ns)).encode(), digest_size=8).hexdigest()
+
+    @functools.cached_property
+    def _points_by_stream(self) -> tuple[Columns, Array, Array]:
+        index = self._store.index("points", self._scope.selected)
+        rows = np.argsort(index["stream"], kind="stable")
+        return index, rows, index["stream"][rows]

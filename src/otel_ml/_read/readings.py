@@ -1,0 +1,146 @@
+"""One series of a metric or a sample, for those who need more than a table of all its points."""
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from otel_ml._read import series
+from otel_ml._read.arrow import Array, Columns, concatenate, take
+from otel_ml._read.catalogue import Stream
+from otel_ml._read.part import Numeric
+from otel_ml._read.store import Store
+
+
+class Figures(NamedTuple):
+    """What is known of a series without reading its points."""
+
+    size: int
+    first_ns: int
+    last_ns: int
+    lowest_step: int
+    highest_step: int
+    min: float  # Of the finite values, like `max`.
+    max: float
+
+
+# For each of the figures: its column in the index, and how those of several rows are combined.
+_COMBINED = (
+    ("count", np.add),
+    ("first_time", np.minimum),
+    ("last_time", np.maximum),
+    ("lowest_step", np.minimum),
+    ("highest_step", np.maximum),
+    ("min", np.minimum),
+    ("max", np.maximum),
+)
+
+
+class StoredRows(NamedTuple):
+    """Where a series lies. Only for the modules of `_read`."""
+
+    store: Store
+    kind: Numeric
+    index_columns: Columns
+    rows: Array  # Of the index, in the order of the store's parts.
+
+    def columns(self) -> Columns:
+        return take(self.index_columns, self.rows)
+
+
+class Readings:
+    """One writer's values of one name, for one run and device. Points are read on first use."""
+
+    def __init__(self, stored: StoredRows, figures: Figures) -> None:
+        self.stored, self.figures, self.size = stored, figures, figures.size
+        catalogue, index, row = stored.store.catalogue, stored.index_columns, stored.rows[0]
+        self.name: str = catalogue.names.items[index["name"][row]]
+        self.stream: Stream = catalogue.streams.items[index["stream"][row]]
+        self._labels: str = catalogue.labels.items[index["label"][row]]
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """The same for this series in every query."""
+        return self.stored.kind, self.name, self.stream, self._labels
+
+    @property
+    def attributes(self) -> Mapping[str, Any]:
+        return _parsed(self._labels)
+
+    @functools.cached_property
+    def time(self) -> Array:
+        """In seconds. Never falls, even where the clock was set back."""
+        return np.maximum.accumulate(self._points["time"]) / 1e9
+
+    @property
+    def step(self) -> Array:
+        return self._points["step"]
+
+    @property
+    def value(self) -> Array:
+        return self._points["value"]
+
+    def between(self, start: float, end: float) -> Array:
+        """The finite values of that time, which is given in seconds."""
+        values = self.value[slice(*np.searchsorted(self.time, (start, end)))]
+        finite: Array = values[np.isfinite(values)]
+        return finite
+
+    def near(self, start_ns: int, end_ns: int) -> "Readings | None":
+        """A part of it that has all the points of that time, and spares reading most others."""
+        first_ns, last_ns = self.figures.first_ns, self.figures.last_ns
+        if first_ns > end_ns or last_ns < start_ns:
+            return None
+        index, rows = self.stored.index_columns, self.stored.rows
+        if len(rows) == 1 or (start_ns <= first_ns and last_ns <= end_ns):
+            return self
+        rows = rows[(index["first_time"][rows] <= end_ns) & (index["last_time"][rows] >= start_ns)]
+        return _made_of(self.stored._replace(rows=rows)) if len(rows) else None
+
+    @functools.cached_property
+    def _points(self) -> Columns:
+        return in_reported_order(self.stored.store.data(self.stored.kind, self.stored.columns()))
+
+
+def of_each_series(store: Store, kind: Numeric, index: Columns) -> list[Readings]:
+    """In the order of each one's first row in `index`."""
+    if not len(index["name"]):
+        return []
+    keys = np.stack([index[name] for name in ("label", "name", "stream")])
+    order = np.lexsort(keys)
+    starts = np.flatnonzero(np.append(True, np.diff(keys[:, order]).any(axis=0)))
+    figures = (how.reduceat(index[name][order], starts).tolist() for name, how in _COMBINED)
+    found = [
+        Readings(StoredRows(store, kind, index, rows), Figures(*own))
+        for rows, *own in zip(np.split(order, starts[1:]), *figures, strict=True)
+    ]
+    return sorted(found, key=lambda one: one.stored.rows[0])
+
+
+def joined(several: Sequence[Readings]) -> Readings:
+    """Samples of one name from several writers, as one series."""
+    if len(several) == 1:
+        return several[0]
+    index = concatenate([one.stored.columns() for one in several])
+    rows = np.argsort(index["part"], kind="stable")
+    return _made_of(several[0].stored._replace(index_columns=index, rows=rows))
+
+
+def in_reported_order(data: Columns) -> Columns:
+    """For the points of one series, whose files may have arrived in another order."""
+    order = series.order_within_stream(data)
+    return data if order is None else take(data, order)
+
+
+def _made_of(stored: StoredRows) -> Readings:
+    index = stored.index_columns
+    figures = [how.reduce(index[name][stored.rows]).item() for name, how in _COMBINED]
+    return Readings(stored, Figures(*figures))
+
+
+@functools.lru_cache(maxsize=4096)
+def _parsed(labels: str) -> Mapping[str, Any]:
+    attributes: dict[str, Any] = json.loads(labels)
+    return attributes
