@@ -13,10 +13,8 @@ def objective(trial):
             weight -= rate * 2 * weight
             ctx.report({"loss": weight**2}, step=step)
             trial.report(weight**2, step)
-            if pruned := trial.should_prune() or ctx.should_stop:
-                break
-    if pruned:
-        raise optuna.TrialPruned  # Inside the block it would mark the trial as failed.
+            if trial.should_prune() or ctx.should_stop:
+                raise optuna.TrialPruned
     return weight**2
 
 

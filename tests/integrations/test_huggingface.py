@@ -1,11 +1,15 @@
+import contextlib
 import math
+import sys
+import traceback
 
+import optuna
 import pytest
 
 import otel_ml
 from otel_ml.integrations.huggingface import OtelMLCallback
 from support import frameworks, wait_for
-from support.frameworks import only_trial, spans, steps, table, values
+from support.frameworks import curve, only_trial, spans, steps, story, table, values
 from support.jobs.huggingface_job import AtStep, rows, trainer
 
 
@@ -57,8 +61,132 @@ def test_evaluating_predicting_and_logging_afterwards_join_the_trial():
     job.predict(rows())
     job.log({"bleu": 0.5})
 
-    assert only_trial()["status"] == "finished"
-    assert steps("eval_loss") == steps("test_loss") == steps("bleu") == [8]
+    assert story() == ("finished", 1, 8)
+    assert curve("eval_loss") == curve("test_loss") == curve("bleu") == [8]
+
+
+def test_an_evaluation_before_and_after_training_makes_one_curve():
+    job = trainer(OtelMLCallback(), eval_strategy="steps", eval_steps=3)
+    job.evaluate()
+    job.train()
+    job.evaluate()
+
+    assert story() == ("finished", 1, 8)
+    assert sorted(set(curve("eval_loss"))) == [0, 3, 6, 8]
+    assert {point["attempt"] for point in table("metrics", "eval_loss")} == {1}
+
+
+@pytest.mark.parametrize("own_context", [False, True])
+def test_a_new_trainer_evaluates_a_model_at_its_last_step(own_context):
+    with otel_ml.init() if own_context else contextlib.nullcontext() as ctx:
+        options = {"ctx": ctx} if own_context else {"trial": "t"}
+        job = trainer(OtelMLCallback(**options), learning_rate=0.5)
+        job.train()
+        trainer(OtelMLCallback(**options), model=job.model).evaluate()
+
+    assert story() == ("finished", 1, 8) and curve("eval_loss") == [8]
+    assert only_trial()["params"]["learning_rate"] == 0.5 and values("epoch")[-1] == 2
+
+
+def test_training_a_model_again_goes_on_from_its_last_step():
+    job = trainer(OtelMLCallback(), eval_strategy="epoch")
+    job.train()
+    job.train()
+    job.evaluate()
+
+    assert story() == ("finished", 2, 16) and job.state.global_step == 8
+    assert curve("loss") == curve("time/step") == list(range(1, 17))
+    assert sorted(set(curve("eval_loss"))) == [4, 8, 12, 16]
+
+
+def test_a_second_trainer_hides_nothing_and_its_checkpoints_keep_their_place():
+    job = trainer(OtelMLCallback(trial="t"))
+    job.train()
+    saves = {"save_strategy": "steps", "save_steps": 5}
+    trainer(OtelMLCallback(trial="t"), model=job.model, **saves).train()
+    trainer(OtelMLCallback()).train(resume_from_checkpoint="out/checkpoint-5")
+
+    assert story() == ("finished", 3, 16) and curve("loss") == list(range(1, 17))
+    assert [span["step"] for span in spans("checkpoint.commit")][:2] == [13, 16]
+    assert [p["step"] for p in table("metrics", "loss") if p["attempt"] == 3] == [14, 15, 16]
+
+
+def test_an_evaluation_on_start_does_not_replace_the_last_one():
+    job = trainer(OtelMLCallback(), eval_strategy="epoch", eval_on_start=True)
+    job.train()
+    job.train()
+
+    assert curve("eval_loss") == [0, 4, 8, 9, 13, 17]
+
+
+def test_a_new_model_is_a_new_trial_even_if_it_is_evaluated_first():
+    callback = OtelMLCallback()
+    trainer(callback).train()
+    job = trainer(callback)
+    job.evaluate()
+    job.train()
+
+    assert [trial["step"] for trial in table("trials")] == [8, 8]
+    assert curve("loss") == [*range(1, 9), *range(1, 9)]
+
+
+@pytest.mark.parametrize(
+    ("action", "kind", "status"),
+    [
+        (lambda: 1 / 0, ZeroDivisionError, "failed"),
+        (frameworks.interrupt, KeyboardInterrupt, "stopped"),
+        (frameworks.prune, optuna.TrialPruned, "stopped"),
+    ],
+)
+def test_a_loop_that_raises_ends_at_once_and_later_ones_are_recorded(action, kind, status):
+    job = trainer(OtelMLCallback(), AtStep(2, action))
+    with pytest.raises(kind) as raised:
+        job.train()
+
+    assert story() == (status, 1, 2)
+    assert ("ZeroDivisionError" in str(only_trial()["error"])) == (status == "failed")
+    if sys.version_info >= (3, 11):
+        frames = traceback.extract_tb(raised.tb)
+        assert not [frame for frame in frames if "src/otel_ml" in frame.filename]
+
+    job.evaluate()
+    assert story() == (status, 1, 2) and curve("eval_loss") == [2]
+
+
+def test_an_evaluation_that_raises_is_recorded_as_failed():
+    job = trainer(OtelMLCallback())
+    job.compute_metrics = lambda predictions: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        job.evaluate()
+
+    assert only_trial()["status"] == "failed" and "ZeroDivisionError" in only_trial()["error"]
+
+
+def test_a_subclass_with_its_own_evaluate_is_recorded():
+    job = trainer(OtelMLCallback())
+    job.train()
+    type(job).evaluate.__wrapped__(job)
+
+    assert story() == ("finished", 1, 8) and curve("eval_loss") == [8]
+
+
+def test_a_search_has_a_trial_for_each_try_and_the_pruned_one_is_stopped():
+    class PruneSecond(optuna.pruners.BasePruner):
+        def prune(self, study, trial):
+            return trial.number == 1
+
+    job = trainer(OtelMLCallback(), eval_strategy="epoch")
+    model = job.model
+    job.model_init = lambda: model
+    job.hyperparameter_search(
+        lambda trial: {"learning_rate": trial.suggest_float("learning_rate", 0.01, 0.1)},
+        n_trials=3,
+        backend="optuna",
+        pruner=PruneSecond(),
+    )
+
+    endings = sorted((trial["status"], trial["step"]) for trial in table("trials"))
+    assert endings == [("finished", 8), ("finished", 8), ("stopped", 4)]
 
 
 @pytest.mark.parametrize("filtered", [True, False])

@@ -1,15 +1,17 @@
 import os
+import pickle
 
+import optuna
 import pytest
 import pytorch_lightning
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
 import otel_ml
 from otel_ml.integrations.lightning import OtelMLCallback
 from support import frameworks, free_port
-from support.frameworks import only_trial, spans, steps, table, values
+from support.frameworks import curve, only_trial, spans, steps, story, table, values
 from support.jobs.lightning_job import Model, loader, trainer
 
 
@@ -68,10 +70,111 @@ def test_a_test_joins_the_trial_of_its_fit_and_a_new_fit_does_not():
     job = trainer(callback)
     job.fit(model, loader())
     job.test(model, loader())
-    assert only_trial()["attempts"] == 2 and len(values("test/loss")) == 1
+    assert story() == ("finished", 1, 7) and curve("test/loss") == [8]
 
     trainer(callback).fit(Model(), loader())
     assert len(table("trials")) == 2
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+@pytest.mark.parametrize("saved_at", [4, 12])
+def test_a_new_trainer_evaluates_a_checkpoint_at_its_step(saved_at, weights_only):
+    # A file of weights does not know its trial.
+    options = {"trial": "t"} if weights_only else {}
+    saver = ModelCheckpoint("ckpt", "{step}", save_top_k=-1, save_weights_only=weights_only)
+    trainer(OtelMLCallback(**options), saver, max_epochs=3).fit(Model(), loader(), loader())
+    path = f"ckpt/step={saved_at}.ckpt"
+    trainer(OtelMLCallback(**options)).test(Model(), loader(), ckpt_path=path)
+    job = trainer(OtelMLCallback(**options))
+    job.validate(Model(), loader(), ckpt_path=path)
+
+    assert story() == ("finished", 1, 11)
+    assert curve("test/loss") == [saved_at]
+    assert sorted(curve("val/loss")) == sorted([3, 7, 11, saved_at])
+    assert values("epoch") == sorted(values("epoch"))
+    assert "load_checkpoint" not in vars(job.strategy)
+
+
+def test_a_checkpoints_step_counts_batches_when_there_are_two_optimizers():
+    class Twice(Model):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, batch, index):
+            self.manual_backward(super().training_step(batch, index))
+            for optimizer in self.optimizers():
+                optimizer.step()
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD([parameter]) for parameter in self.parameters()]
+
+    job = trainer(OtelMLCallback())
+    job.fit(Twice(), loader())
+    job.test(dataloaders=loader(), ckpt_path="best")
+
+    assert (job.global_step, story(), curve("test/loss")) == (16, ("finished", 1, 7), [8])
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_fitting_a_model_again_goes_on_from_its_last_step(named):
+    shared, model = OtelMLCallback(), Model()
+
+    def new_trainer():
+        return trainer(OtelMLCallback(trial="t") if named else shared)
+
+    new_trainer().fit(model, loader(), loader())
+    job = new_trainer()
+    job.fit(model, loader(), loader())
+    job.fit_loop.max_epochs = 3
+    job.fit(model, loader(), loader())
+    new_trainer().test(model, loader())
+
+    assert story() == ("finished", 3, 19) and job.global_step == 12
+    assert curve("train/loss") == list(range(20)) and values("train/loss") == model.losses
+    assert (curve("val/loss"), curve("test/loss")) == ([3, 7, 11, 15, 19], [20])
+    assert pickle.loads(pickle.dumps(shared)).state_dict() == shared.state_dict()
+
+
+def test_a_checkpoint_of_a_second_fit_keeps_its_place():
+    callback, model = OtelMLCallback(), Model()
+    trainer(callback).fit(model, loader())
+    saver = ModelCheckpoint("ckpt", "{step}", save_top_k=-1)
+    trainer(callback, saver).fit(model, loader())
+    trainer(OtelMLCallback()).test(Model(), loader(), ckpt_path="ckpt/step=4.ckpt")
+    trainer(OtelMLCallback()).fit(Model(), loader(), ckpt_path="ckpt/step=4.ckpt")
+
+    assert story() == ("finished", 3, 15)
+    assert (curve("train/loss"), curve("test/loss")) == (list(range(16)), [12])
+    assert spans("checkpoint.restore")[0]["step"] == 12
+
+
+def test_a_second_fit_comes_after_metrics_that_count_their_own_steps():
+    class EachBatch(Model):
+        def validation_step(self, batch, index):
+            self.log("each", 1.0, on_step=True, on_epoch=False)
+
+    callback, model = OtelMLCallback(), EachBatch()
+    for _ in range(2):
+        trainer(callback, max_epochs=1).fit(model, loader(), loader(12))
+
+    assert curve("each") == list(range(12)) and len(curve("train/loss")) == 8
+
+
+def test_another_trial_of_the_same_model_counts_from_the_start():
+    model = Model()
+    for name in ("pretrain", "finetune"):
+        trainer(OtelMLCallback(trial=name)).fit(model, loader())
+
+    assert [trial["step"] for trial in table("trials")] == [7, 7]
+
+
+def test_pruning_stops_the_trial():
+    pruner = LambdaCallback(on_train_epoch_end=lambda *_: frameworks.prune())
+    with pytest.raises(optuna.TrialPruned):
+        trainer(OtelMLCallback(), pruner).fit(Model(), loader())
+
+    assert story() == ("stopped", 1, 3) and only_trial()["error"] is None
 
 
 def test_a_context_of_the_users_own_stays_open():

@@ -6,6 +6,10 @@ import pathlib
 import shutil
 import sys
 
+import optuna
+import pytest
+
+import otel_ml
 from support import ROOT, frameworks, free_port
 from support.frameworks import only_trial, steps, table, values
 
@@ -28,13 +32,22 @@ def test_the_plain_loop_resumes_where_it_ended():
     assert len(list(pathlib.Path("ckpt").rglob("state.pt"))) == 2
 
 
-def test_each_optuna_trial_is_a_trial_and_a_pruned_one_has_not_failed():
+def test_each_optuna_trial_is_a_trial_and_a_pruned_one_is_stopped():
     output = frameworks.python(EXAMPLES / "optuna_search.py")
 
     trials = [trial for trial in table("trials") if trial["trial"] != "study"]
     assert len({json.loads(trial["params"])["rate"] for trial in trials}) == 12
-    assert {trial["status"] for trial in trials} == {"finished"}
-    assert "pruned" in output and 12 < len(values("loss")) < 12 * 20
+    assert {trial["status"] for trial in trials} == {"finished", "stopped"}
+    assert sum(trial["status"] == "stopped" for trial in trials) == output.count(" pruned.")
+    assert 12 < len(values("loss")) < 12 * 20
+
+
+def test_pruning_stops_the_block_that_it_passes_through():
+    with pytest.raises(optuna.TrialPruned), otel_ml.init() as ctx, ctx.span("epoch"):
+        frameworks.prune()
+
+    assert (only_trial()["status"], only_trial()["error"]) == ("stopped", None)
+    assert [span["error"] for span in table("spans") if span["name"] == "epoch"] == [None]
 
 
 def test_a_requeued_slurm_job_is_one_trial_with_all_its_ranks(tmp_path):

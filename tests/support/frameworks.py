@@ -55,6 +55,26 @@ def steps(name, rank=0):
     return sorted(point["step"] for point in table("metrics", name) if point["rank"] == rank)
 
 
+def curve(name):
+    """The steps that are drawn."""
+    return [point["step"] for point in table("curves", name)]
+
+
+def story():
+    trial = only_trial()
+    return trial["status"], trial["attempts"], trial["step"]
+
+
+def prune():
+    import optuna
+
+    raise optuna.TrialPruned
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
 def values(name):
     return [point["value"] for point in sorted(table("metrics", name), key=lambda p: p["step"])]
 

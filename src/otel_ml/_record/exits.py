@@ -22,7 +22,8 @@ def is_stop(error: BaseException) -> bool:
     """Whether an exception means that somebody ended the work, rather than that it broke."""
     if isinstance(error, SystemExit):
         return error.code in _STOP_CODES or _raised_by_signal_handler(error)
-    return not isinstance(error, Exception)
+    pruned = getattr(sys.modules.get("optuna"), "TrialPruned", ())
+    return isinstance(error, pruned) or not isinstance(error, Exception)
 
 
 def _raised_by_signal_handler(error: BaseException) -> bool:

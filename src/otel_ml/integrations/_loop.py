@@ -1,17 +1,25 @@
-"""A framework's loop, seen through its hooks: what the adapters share. Uses only the public API."""
+"""A framework's loop, seen through its hooks: what the adapters share."""
 
 import atexit
 import contextlib
 import inspect
+import numbers
 import os
 import sys
 import time
+import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import otel_ml
+from otel_ml._api.context import declare_purpose
+from otel_ml.integrations._calls import CallWatcher
+from otel_ml.integrations._progress import ModelProgress, progress_of
 from otel_ml.integrations._vote import Gather, StopVote
+
+# Contexts that have a training loop's parameters, which an evaluation's must not replace.
+_trained: "weakref.WeakSet[otel_ml.MetricsContext]" = weakref.WeakSet()
 
 
 class _Abandoned(BaseException):
@@ -22,6 +30,7 @@ class Loop:
     """Records to `ctx`, or to a context of its own that lasts from `begin` to `end`.
 
     Outside those two it records nothing and can be pickled, unless it was given a context.
+    Its methods take the framework's steps, and add `progress.offset`.
     """
 
     def __init__(self, ctx: "otel_ml.MetricsContext | None", options: dict[str, Any]) -> None:
@@ -35,7 +44,12 @@ class Loop:
         except TypeError as error:
             raise otel_ml.ConfigError(f"OtelMLCallback takes init's arguments: {error}.") from None
         self.ctx: otel_ml.MetricsContext | None = None
-        self.trial: str | None = None  # Of the last `begin`, or of the checkpoint being resumed.
+        self.is_training = False
+        # These two are of the last `begin`, or of the checkpoint that was loaded since.
+        self.progress = ModelProgress()
+        self._trial: str | None = None
+        self._own_trials: set[tuple[str, str]] = set()
+        self._ends_with_call = False
         self.undo = contextlib.ExitStack()
         self._given, self._options = ctx, options
         self._spans: dict[str, contextlib.AbstractContextManager[None]] = {}
@@ -44,52 +58,91 @@ class Loop:
         self._since, self._pid = 0.0, 0
         self._vote = StopVote(None)
 
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint needs to find its trial, and its place there."""
+        return {"trial": self._trial, "offset": self.progress.offset}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self._trial = state.get("trial")
+        self.progress = ModelProgress(offset=state.get("offset", 0))
+
     def begin(
         self,
         params: Mapping[str, Any],
         *,
+        model: object | None,
+        trains: bool,
         continues: bool,
+        restored: bool = False,
+        calls: CallWatcher | None = None,
         rank: int = 0,
         world_size: int = 1,
         gather: Gather | None = None,
         broadcast: Callable[[str | None], str | None] = lambda name: name,
     ) -> None:
-        """With `continues`, a trial that has no name takes that of `self.trial`."""
+        """A trial that has no name takes the one that this callback recorded `model` in.
+
+        Failing that, with `continues`, it takes the last loop's or the loaded checkpoint's.
+        `restored` says that a checkpoint has replaced whatever the model had learned.
+        """
         self.end(_Abandoned())
-        if self._given is not None:
-            ctx = self._given
+        known = progress_of(model)
+        own = [] if restored else [key[1] for key in known if key in self._own_trials]
+        inherited = self._trial if continues else None
+        ctx = self._given or self._init(own[-1] if own else inherited, rank, world_size, broadcast)
+        if ctx is not self._given:
+            declare_purpose(ctx, "training" if trains else "evaluation")
+        if trains or ctx not in _trained:
+            ctx.set_params(params)
+            ctx.set_params(self._options.get("params"))  # The user's own come first.
+        if trains:
+            _trained.add(ctx)
+
+        key, is_inherited = (ctx.experiment, ctx.name), ctx.name == inherited
+        if key in known and not restored:
+            self.progress = known[key]
         else:
-            # Alone, a framework may not know of a launcher that `init` does.
-            place = {"rank": rank, "world_size": world_size} if world_size > 1 else {}
-            options: dict[str, Any] = place | self._options
-            if options.get("trial") is None and continues and not _is_named_from_outside():
-                options["trial"] = self.trial
-            if rank == 0:
-                ctx = otel_ml.init(**options)
-                broadcast(ctx.name)
-            else:
-                options["trial"] = broadcast(options.get("trial"))
-                ctx = otel_ml.init(**options)
-        ctx.set_params(params)
-        ctx.set_params(self._options.get("params"))  # The user's own come first.
-        self.ctx, self.trial, self._pid = ctx, ctx.name, os.getpid()
+            self.progress = ModelProgress(offset=self.progress.offset if is_inherited else 0)
+            # A model that is only evaluated in another's trial must not go on to train there.
+            if trains or not (is_inherited or restored):
+                known[key] = self.progress
+        self._own_trials.add(key)
+
+        self.ctx, self._trial, self._pid = ctx, ctx.name, os.getpid()
+        self.is_training = trains
         self._vote = StopVote(gather if world_size > 1 else None)
+        self._ends_with_call = calls is not None and calls.tell_at_end(self.end)
         atexit.register(self._at_exit)
 
+    def finish(self) -> None:
+        """The framework says that the loop is over, but the call that ran it may yet raise."""
+        self.is_training = False
+        if not self._ends_with_call:
+            self.end()
+
     def end(self, error: BaseException | None = None) -> None:
+        self.undo.close()
         if (ctx := self.ctx) is None:
             return
         for name in reversed(list(self._spans)):
             self.close_span(name, error)
         self.ctx, self._phase, self._seconds, self._vote = None, None, {}, StopVote(None)
-        self.undo.close()
+        self.is_training = False
         atexit.unregister(self._at_exit)
         if ctx is not self._given:
             ctx.__exit__(*_exception_info(error))
 
-    def report(self, values: Mapping[str, Any], step: int | None) -> None:
-        if self.ctx and values:
-            self.ctx.report(values, step=step)
+    def report(self, values: Mapping[str, Any], step: Any, group: str | None = None) -> None:
+        if (ctx := self.ctx) is None or not values:
+            return
+        if isinstance(step, numbers.Integral):  # A logger may be given anything.
+            step = int(step) + self.progress.offset
+            if self.is_training and step > self.progress.highest_step:
+                self.progress.highest_step = step
+        ctx.report(values, step=step, group=group)
+
+    def report_evaluation(self, values: Mapping[str, Any], stored_step: int) -> None:
+        self.report(values, stored_step - self.progress.offset)
 
     def should_stop(self) -> bool:
         """The same answer on every rank. Each must ask once a step."""
@@ -110,8 +163,7 @@ class Loop:
         # Not `ctx.timer`, which finds its step from the last report: frameworks log few steps.
         self.clock(then)
         seconds, self._seconds = self._seconds, {}
-        if self.ctx and seconds:
-            self.ctx.report(seconds, step=step, group="time")
+        self.report(seconds, step, group="time")
 
     def open_span(self, name: str, **attributes: Any) -> None:
         if self.ctx and name not in self._spans:
@@ -131,7 +183,8 @@ class Loop:
             return write()
         phase = self._phase
         self.clock(None)
-        with self.ctx.span("checkpoint.save", {"step": step, "path": str(path)}):
+        attributes = {"step": step + self.progress.offset, "path": str(path)}
+        with self.ctx.span("checkpoint.save", attributes):
             result = write()
         self.saved(step, path)
         self.clock(phase)
@@ -140,10 +193,10 @@ class Loop:
     def saved(self, step: int, path: object) -> None:
         """Note a checkpoint that the framework has finished writing."""
         if self.ctx and self.ctx.rank == 0:
-            self._mark("checkpoint.commit", step=step, path=str(path), **_size(Path(str(path))))
+            self._mark("checkpoint.commit", step, path=str(path), **_size(Path(str(path))))
 
     def resumed(self, step: int, **attributes: Any) -> None:
-        self._mark("checkpoint.restore", step=step, **attributes)
+        self._mark("checkpoint.restore", step, **attributes)
 
     def wrap(self, owner: object, method: str, wrapper: Callable[..., Any]) -> None:
         """Until `end`, have one object's method call `wrapper(original, ...)`."""
@@ -154,12 +207,31 @@ class Loop:
             self.undo.callback(own.pop, method, None)
         own[method] = lambda *args, **kwargs: wrapper(original, *args, **kwargs)
 
-    def _mark(self, name: str, **attributes: Any) -> None:
-        self.open_span(name, **attributes)
+    def _init(
+        self,
+        trial: str | None,
+        rank: int,
+        world_size: int,
+        broadcast: Callable[[str | None], str | None],
+    ) -> "otel_ml.MetricsContext":
+        # Alone, a framework may not know of a launcher that `init` does.
+        place = {"rank": rank, "world_size": world_size} if world_size > 1 else {}
+        options: dict[str, Any] = place | self._options
+        if options.get("trial") is None and not _is_named_from_outside():
+            options["trial"] = trial
+        if rank != 0:
+            options["trial"] = broadcast(options.get("trial"))
+        ctx = otel_ml.init(**options)
+        if rank == 0:
+            broadcast(ctx.name)
+        return ctx
+
+    def _mark(self, name: str, step: int, **attributes: Any) -> None:
+        self.open_span(name, step=step + self.progress.offset, **attributes)
         self.close_span(name)
 
     def _at_exit(self) -> None:
-        """Keras and Transformers have no hook for a loop that raised."""
+        """For a loop that raised outside any watched call, such as a subclass's own `train`."""
         if os.getpid() == self._pid:
             self.end(getattr(sys, "last_value", None) or _Abandoned())
 

@@ -12,14 +12,14 @@ def rows(count=8):
     return [{"input_ids": torch.tensor([1, 2, i % 9]), "labels": i % 2} for i in range(count)]
 
 
-def trainer(*callbacks, count=8, evaluate_on=None, **options):
+def trainer(*callbacks, model=None, count=8, evaluate_on=None, **options):
     config = transformers.BertConfig(
         vocab_size=9, hidden_size=4, num_hidden_layers=1, num_attention_heads=1, intermediate_size=4
     )
     usual = {"per_device_train_batch_size": 2, "num_train_epochs": 2, "logging_steps": 1}
     quiet = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "save_strategy": "no"}
     return transformers.Trainer(
-        transformers.BertForSequenceClassification(config),
+        model or transformers.BertForSequenceClassification(config),
         transformers.TrainingArguments("out", **usual | quiet | options),
         train_dataset=rows(count),
         eval_dataset=evaluate_on or rows(),

@@ -31,6 +31,18 @@ class AtEpoch(keras.callbacks.Callback):
             self.action()
 
 
+class AtBatch(keras.callbacks.Callback):
+    """Acts once `count` batches are done."""
+
+    def __init__(self, count, action):
+        self.left, self.action = count, action
+
+    def on_train_batch_begin(self, batch, logs=None):
+        if self.left == 0:
+            self.action()
+        self.left -= 1
+
+
 if __name__ == "__main__":
     if keras.backend.backend() == "torch":
         import torch
