@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from otel_ml._alarms.engine import trackers, verdicts
-from otel_ml._alarms.engine.columns import Columns
+from otel_ml._alarms.engine import terms, verdicts
+from otel_ml._alarms.engine.columns import BlockColumns
 from otel_ml._alarms.engine.monitor import Change, Monitor, Rule
 from otel_ml._alarms.engine.roster import WatchedTrial
 from otel_ml._alarms.language import expression, rules
@@ -228,15 +228,15 @@ class Evaluator:
             trial = self._admit(experiment, block, subject, block.times_ns[0])
         if trial.is_past(subject):
             return
-        columns = Columns(block, trial.top_step)
+        columns = BlockColumns(block, trial.top_step)
         trial.subject, trial.host = subject, block.origin.host
-        trial.seen, trial.top_step = max(trial.seen, block.time_ns), columns.top_step
+        trial.seen, trial.top_step = max(trial.seen, block.time_ns), columns.top_steps[-1]
         for monitor in experiment.monitors:
             monitor.take_block(trial, columns)
             self._pause()
         if len(self._heard) < len(self._named):
             for term in self._named - self._heard:
-                if columns.get(term.name or "") and trackers.admits(term, {"rank": subject.rank}):
+                if columns.has(term.name or "") and terms.admits(term, {"rank": subject.rank}):
                     self._heard.add(term)
             for table in block.tables if len(self._names) < _MAX_NAMES else ():
                 self._names.update(table.names[:_MAX_NAMES])

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from otel_ml._alarms.engine import trackers, verdicts
-from otel_ml._alarms.engine.columns import Columns
+from otel_ml._alarms.engine import terms, verdicts
+from otel_ml._alarms.engine.columns import BlockColumns
 from otel_ml._alarms.engine.roster import WatchedTrial
-from otel_ml._alarms.engine.trackers import Best, Fixed, Nonfinite, Scope, Tracker
+from otel_ml._alarms.engine.terms import AlarmScope, Best, Fixed, Nonfinite, TermState
 from otel_ml._alarms.engine.trigger import Trigger
 from otel_ml._alarms.engine.verdicts import FALSE, TRUE, UNKNOWN
 from otel_ml._alarms.language import expression, rules
@@ -19,7 +19,6 @@ from otel_ml._alarms.language.rules import Alarm
 from otel_ml._model.records import Samples
 
 MAX_NAMED = 10
-WALKED_ROWS = 64
 
 Reason = Literal["recovered", "ended", "restarted", "lost"]
 
@@ -92,7 +91,7 @@ class _Case:
 
     trial: WatchedTrial | None
     trigger: Trigger
-    scope: Scope = field(default_factory=Scope)
+    scope: AlarmScope = field(default_factory=AlarmScope)
     spent: bool = False  # It was firing when it ended, so values that come late do not count.
 
 
@@ -106,16 +105,16 @@ class Monitor:
         self._cases: dict[WatchedTrial, _Case] = {}
         self._tallies = [_Votes(node) for node in rule.quantifiers]
         self._copies = {term: Fixed() for term in rule.terms if term.is_shared}
-        self._shared = Scope([trackers.make(term) for term in self._copies])
+        self._shared = AlarmScope([terms.make(term) for term in self._copies])
         self._whole = self._case(None)
 
     def begin(self, trial: WatchedTrial, now: int, *, again: bool) -> None:
         if again and (old := self._cases.get(trial)):
             self._clear(old, "restarted", now)
             case = self._cases[trial] = self._case(trial)
-            for slot, tracker in enumerate(old.scope.trackers):
-                if isinstance(tracker, Best):
-                    case.scope.trackers[slot], tracker.resumed = tracker, True
+            for slot, state in enumerate(old.scope.states):
+                if isinstance(state, Best):
+                    case.scope.states[slot], state.resumed = state, True
         elif trial not in self._cases:
             self._cases[trial] = self._case(trial)
         case = self._cases[trial]
@@ -144,25 +143,23 @@ class Monitor:
             for tally in self._tallies:
                 tally.vote(trial, None)
 
-    def take_block(self, trial: WatchedTrial, block: Columns) -> None:
+    def take_block(self, trial: WatchedTrial, block: BlockColumns) -> None:
         case = self._cases[trial]
         scope, ended = case.scope, case.scope.ended
         scope.ended = False  # Values from a GPU can follow the end of their run.
+        self._walk(case, block)
         if ended:
-            self._walk(case, block)
             self.end(trial, scope.now)
-        else:
-            self._take(case, block)
 
     def take_samples(self, trial: WatchedTrial | None, record: Samples, heard: set[Term]) -> None:
         """Without `trial`, the samples of the whole experiment; with it, the others."""
         scope, now = self._cases[trial].scope if trial else self._shared, record.time_ns
         rank, fed = record.subject.rank if record.subject else 0, False
-        terms = self.rule.terms if trial else self._copies
-        for term, tracker in zip(terms, scope.trackers, strict=False):
+        wanted = self.rule.terms if trial else self._copies
+        for term, state in zip(wanted, scope.states, strict=False):
             for name, value, labels in record.samples if term.is_shared == (not trial) else ():
-                if name == term.name and trackers.admits(term, {"rank": rank, **labels}):
-                    tracker.add((rank, *labels.items()), name, now, scope.step or 0, value)
+                if name == term.name and terms.admits(term, {"rank": rank, **labels}):
+                    state.add((rank, *labels.items()), name, now, scope.step or 0, value)
                     heard.add(term)
                     fed = True
         if fed and trial:
@@ -173,8 +170,8 @@ class Monitor:
     def advance(self, now: int) -> None:
         shared, rule = self._shared, self.rule
         shared.now = max(shared.now, now)
-        for copy, tracker in zip(self._copies.values(), shared.trackers, strict=True):
-            copy.full, copy.partial = tracker.value(shared), tracker.early(shared)
+        for copy, state in zip(self._copies.values(), shared.states, strict=True):
+            copy.full, copy.partial = state.value(shared), state.early(shared)
         counted = rule.outlives_trial or bool(rule.quantifiers)
         cases = [case for case in self._cases.values() if counted or not case.scope.ended]
         # All vote first: a verdict on half of the new votes could be one that was never true.
@@ -200,50 +197,19 @@ class Monitor:
         return possible
 
     def _case(self, trial: WatchedTrial | None) -> _Case:
-        own: list[Tracker] = [self._copies.get(t) or trackers.make(t) for t in self.rule.terms]
-        return _Case(trial, Trigger(self.rule.alarm.for_s), Scope([*own, *self._tallies]))
+        own: list[TermState] = [self._copies.get(t) or terms.make(t) for t in self.rule.terms]
+        return _Case(trial, Trigger(self.rule.alarm.for_s), AlarmScope([*own, *self._tallies]))
 
-    def _take(self, case: _Case, block: Columns) -> None:
-        """Go step by step only where something may happen."""
-        if self._skip(case, block):
-            return
-        if len(block.times) <= WALKED_ROWS:
-            self._walk(case, block)
-            return
-        self._pause()
-        for half in block.halves:
-            self._pause()
-            self._take(case, half)
-
-    def _skip(self, case: _Case, block: Columns) -> bool:
-        """Take the block whole, if no order of its values could fire or clear anything."""
-        scope, rule = case.scope, self.rule
-        first, last = max(scope.now, block.times[0]), max(scope.now, block.times[-1])
-        bounds = [tracker.bounds(scope, block, first, last) for tracker in scope.trackers]
-        for node, tally in zip(rule.quantifiers, self._tallies, strict=True):
-            assert case.trial
-            if verdicts.possible(node.condition, rule.slots, bounds) != tally.votes.get(case.trial):
-                return False
-        judged = case if rule.per_trial else self._whole
-        outlook, now = verdicts.possible(rule.condition, rule.slots, bounds), judged.scope.now
-        if not judged.trigger.skips(outlook, max(now, first), max(now, last)):
-            return False
-        for tracker in scope.trackers:
-            tracker.extend(block)
-        _reported(scope, block.times[-1], block.steps[-1])
-        scope.now, judged.scope.now = last, max(now, last)
-        return True
-
-    def _walk(self, case: _Case, block: Columns) -> None:
+    def _walk(self, case: _Case, block: BlockColumns) -> None:
         scope, rank = case.scope, block.rank
-        points: list[list[tuple[Tracker, str, float]]] = [[] for _ in block.times]
-        for tracker in scope.trackers:
-            for row, name, value in block.points(tracker.names(block)):
-                points[row].append((tracker, name, value))
+        points: list[list[tuple[TermState, str, float]]] = [[] for _ in block.times]
+        for state in scope.states:
+            for row, name, value in block.points(state.names(block)):
+                points[row].append((state, name, value))
             self._pause()
         for time, step, row_points in zip(block.times, block.steps, points, strict=True):
-            for tracker, name, value in row_points:
-                tracker.add(rank, name, time, step, value)
+            for state, name, value in row_points:
+                state.add(rank, name, time, step, value)
             _reported(scope, time, step)
             self._settle(case, time)
             self._pause()
@@ -287,12 +253,12 @@ class Monitor:
         # An alarm about the experiment shows the values of the first trial that it is about.
         scope = (self._cases[among[0]] if among and not case.trial else case).scope
         values: dict[str, float | None] = {}
-        for term, tracker in zip(self.rule.terms, scope.trackers, strict=False):
-            if isinstance(tracker, Nonfinite):
-                culprits = itertools.islice(tracker.culprits.items(), MAX_NAMED)
+        for term, state in zip(self.rule.terms, scope.states, strict=False):
+            if isinstance(state, Nonfinite):
+                culprits = itertools.islice(state.culprits.items(), MAX_NAMED)
                 values.update({name: value for (_, name), value in culprits})
             else:
-                value = tracker.early(scope)
+                value = state.early(scope)
                 values[str(term)] = None if math.isnan(value) else float(value)
         trial, now = case.trial, case.scope.now
         unheard_s = max(0, now - trial.seen) / 1e9 if trial else 0
@@ -300,7 +266,7 @@ class Monitor:
         return Change(alarm, self._experiment, trial, step, now, values, cleared, among, unheard_s)
 
 
-def _reported(scope: Scope, time: int, step: int) -> None:
+def _reported(scope: AlarmScope, time: int, step: int) -> None:
     scope.step = step
     if scope.reported is None or time > scope.reported:
         scope.reported = time

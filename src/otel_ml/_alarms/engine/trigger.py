@@ -40,20 +40,5 @@ class Trigger:
         self.firing, self._since, self._calm = True, None, flapping * CALM_S * 10**9
         return True
 
-    def skips(self, verdicts: int, first: int, last: int) -> bool:
-        """Take a stretch of any of `verdicts` at once, if their order cannot matter."""
-        if self.firing and not self._calm:
-            return not verdicts & FALSE
-        if verdicts == TRUE:
-            since = first if self._since is None else self._since
-            if not self.firing and last - since >= self._for:
-                return False
-            self._since, self._held = None if self.firing else since, last
-            return True
-        if verdicts & TRUE or (self.firing and last - self._held >= self._calm):
-            return False
-        self._since = None
-        return True
-
     def set(self, firing: bool) -> None:
         self.firing, self._since = firing, None

@@ -1,15 +1,10 @@
-"""A condition's verdict at one moment, and the verdicts that it can have during a block.
+"""A condition's verdict at one moment: true, false or unknown."""
 
-Verdicts are bits, so that a set of them is their sum.
-"""
-
-import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 
-from otel_ml._alarms.engine import ranges
-from otel_ml._alarms.engine.ranges import Range
-from otel_ml._alarms.engine.trackers import Scope
+from otel_ml._alarms.engine.terms import AlarmScope
 from otel_ml._alarms.language.expression import (
     Arithmetic,
     Compare,
@@ -22,12 +17,18 @@ from otel_ml._alarms.language.expression import (
     Unary,
 )
 
-TRUE, FALSE, UNKNOWN = 1, 2, 4
+TRUE, FALSE, UNKNOWN = 1, 2, 3
 OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
 
-Slots = Sequence[Term | Trials]  # What each of a scope's trackers stands for.
-Bounds = Sequence[tuple[Range, Range]]
+Slots = Sequence[Term | Trials]  # What each of a scope's states stands for.
 
+_NEGATED = {TRUE: FALSE, FALSE: TRUE, UNKNOWN: UNKNOWN}
+_ARITHMETIC: dict[str, Callable[[float, float], float]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": lambda left, right: left / right if right else math.nan,
+}
 _TESTS: dict[str, Callable[[float, float], bool]] = {
     "<": operator.lt,
     "<=": operator.le,
@@ -50,20 +51,20 @@ def early_sides(sign: str, left: Node, right: Node) -> tuple[bool, bool]:
 
 def constant(node: Node) -> float:
     """The value of arithmetic that reads no data."""
-    return _number(node, ())(Scope())
+    return _number(node, ())(AlarmScope())
 
 
-def judge(node: Node, slots: Slots) -> Callable[[Scope], int]:
+def judge(node: Node, slots: Slots) -> Callable[[AlarmScope], int]:
     if isinstance(node, Compare):
         return _judge_comparison(node, slots)
     if isinstance(node, Not):
         inner = judge(node.operand, slots)
-        return lambda scope: _negated(inner(scope))
+        return lambda scope: _NEGATED[inner(scope)]
     if isinstance(node, Logic):
         parts = [judge(operand, slots) for operand in node.operands]
         decisive = FALSE if node.operator == "and" else TRUE
 
-        def logic(scope: Scope) -> int:
+        def logic(scope: AlarmScope) -> int:
             outcome = TRUE + FALSE - decisive
             for part in parts:
                 if (verdict := part(scope)) == decisive:
@@ -77,8 +78,8 @@ def judge(node: Node, slots: Slots) -> Callable[[Scope], int]:
     return lambda scope: TRUE if (flag := read(scope)) == 1 else FALSE if flag == 0 else UNKNOWN
 
 
-def _judge_comparison(node: Compare, slots: Slots) -> Callable[[Scope], int]:
-    def sides(sign: str) -> list[Callable[[Scope], float]]:
+def _judge_comparison(node: Compare, slots: Slots) -> Callable[[AlarmScope], int]:
+    def sides(sign: str) -> list[Callable[[AlarmScope], float]]:
         early = early_sides(sign, node.left, node.right)
         return [_number(node.left, slots, early[0]), _number(node.right, slots, early[1])]
 
@@ -86,7 +87,7 @@ def _judge_comparison(node: Compare, slots: Slots) -> Callable[[Scope], int]:
     (left, right), (other_left, other_right) = sides(node.operator), sides(OPPOSITE[node.operator])
     twice = any(early_sides(">", node.left, node.right) + early_sides("<", node.left, node.right))
 
-    def compare(scope: Scope) -> int:
+    def compare(scope: AlarmScope) -> int:
         if holds(a := left(scope), b := right(scope)):
             return TRUE
         if twice:
@@ -96,7 +97,7 @@ def _judge_comparison(node: Compare, slots: Slots) -> Callable[[Scope], int]:
     return compare
 
 
-def _number(node: Node, slots: Slots, early: bool = False) -> Callable[[Scope], float]:
+def _number(node: Node, slots: Slots, early: bool = False) -> Callable[[AlarmScope], float]:
     if isinstance(node, Number):
         constant = node.value
         return lambda scope: constant
@@ -107,66 +108,9 @@ def _number(node: Node, slots: Slots, early: bool = False) -> Callable[[Scope], 
         return lambda scope: -inner(scope)
     if isinstance(node, Arithmetic):
         left, right = _number(node.left, slots), _number(node.right, slots)
-        apply = ranges.ARITHMETIC[node.operator]
+        apply = _ARITHMETIC[node.operator]
         return lambda scope: apply(left(scope), right(scope))
     slot = slots.index(node)
     if early:
-        return lambda scope: scope.trackers[slot].early(scope)
-    return lambda scope: scope.trackers[slot].value(scope)
-
-
-def possible(node: Node, slots: Slots, bounds: Bounds) -> int:
-    """Every verdict that `judge` could give within `bounds`, and perhaps more."""
-    if isinstance(node, Compare):
-        can_hold, must_hold = _outlook(node.operator, node, slots, bounds)
-        can_fail, must_fail = _outlook(OPPOSITE[node.operator], node, slots, bounds)
-        if must_hold or must_fail:
-            return TRUE if must_hold else FALSE
-        return can_hold * TRUE + can_fail * FALSE + UNKNOWN
-    if isinstance(node, Not):
-        return _negated(possible(node.operand, slots, bounds))
-    if isinstance(node, Logic):
-        parts = [possible(operand, slots, bounds) for operand in node.operands]
-        if node.operator == "and":
-            return functools.reduce(_both, parts)
-        return _negated(functools.reduce(_both, map(_negated, parts)))
-    low, high, sure = _range(node, slots, bounds)
-    return (low <= 1 <= high) * TRUE + (low <= 0 <= high) * FALSE + (not sure) * UNKNOWN
-
-
-def _outlook(sign: str, node: Compare, slots: Slots, bounds: Bounds) -> tuple[bool, bool]:
-    """Whether the comparison, with this sign, can hold and must hold."""
-    early = early_sides(sign, node.left, node.right)
-    left = _range(node.left, slots, bounds, early[0])
-    right = _range(node.right, slots, bounds, early[1])
-    if left.never or right.never:
-        return False, False
-    if sign in ("==", "!="):
-        meet = left.low <= right.high and right.low <= left.high
-        same = left.low == left.high == right.low == right.high
-        can, must = (meet, same) if sign == "==" else (not same, not meet)
-    else:
-        ends = _TESTS[sign](left.low, right.high), _TESTS[sign](left.high, right.low)
-        can, must = any(ends), all(ends)
-    return can, must and left.sure and right.sure
-
-
-def _range(node: Node, slots: Slots, bounds: Bounds, early: bool = False) -> Range:
-    if isinstance(node, Number):
-        return Range(node.value, node.value, True)
-    if isinstance(node, Unary):
-        inner = _range(node.operand, slots, bounds)
-        return ranges.absolute(inner) if node.operator == "abs" else ranges.negate(inner)
-    if isinstance(node, Arithmetic):
-        left, right = _range(node.left, slots, bounds), _range(node.right, slots, bounds)
-        return ranges.combine(node.operator, left, right)
-    return bounds[slots.index(node)][early]
-
-
-def _negated(verdicts: int) -> int:
-    return verdicts & UNKNOWN | (verdicts & TRUE) << 1 | (verdicts & FALSE) >> 1
-
-
-def _both(left: int, right: int) -> int:
-    unknown = (left | right) & UNKNOWN if FALSE not in (left, right) else 0
-    return left & right & TRUE | (left | right) & FALSE | unknown
+        return lambda scope: scope.states[slot].early(scope)
+    return lambda scope: scope.states[slot].value(scope)

@@ -1,16 +1,10 @@
 """The recent past of one series, in a fixed amount of memory."""
 
-import bisect
 import collections
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-from otel_ml._alarms.engine import ranges
-from otel_ml._alarms.engine.columns import Column
-from otel_ml._alarms.engine.ranges import ANY, NEVER, Range
 
 # A window drops its oldest values a sixtieth at a time, so it never holds one that is too old.
 BUCKETS = 60
@@ -50,16 +44,17 @@ class Window:
     def add(self, time: int, value: float) -> None:
         if time - self._latest > self._fresh:
             self._unbroken = time
-        self._put(max(time, self._latest), value, 1, value)
-
-    def extend(self, column: Column) -> None:
-        times, values, start = column.times, column.values, 0
-        while start < len(values):
-            number = self._number(max(times[start], self._latest))
-            end = bisect.bisect_right(times, number * self._width, start)
-            time = max(times[end - 1], self._latest)
-            self._put(time, values[end - 1], end - start, self._fold(values[start:end]))
-            start = end
+        time = self._latest = max(time, self._latest)
+        number = -(-time // self._width)
+        if self._buckets and (bucket := self._buckets[-1]).number == number:
+            bucket.count += 1
+            bucket.total, bucket.time, bucket.value = self._fold((bucket.total, value)), time, value
+        elif self._base and self._base.number == number:  # It comes too late to be in the window.
+            self._base.time, self._base.value = time, value
+        else:
+            self._buckets.append(_Bucket(number, count=1, total=value, time=time, value=value))
+            self._closed = None
+            self._expire(time)
 
     def value(self, now: int) -> float:
         """NaN if it is empty or stale, covered or not."""
@@ -73,70 +68,11 @@ class Window:
         return total / count if self._function == "mean" else total
 
     def covered(self, now: int) -> bool:
-        """Call `value` or `bounds` first."""
+        """Call `value` first."""
         base = self._base
         if base is None or base.time < self._unbroken:
             return False
         return now - self._span - base.time <= self._fresh
-
-    def bounds(self, column: Column | None, first: int, last: int) -> tuple[Range, bool]:
-        """What `value` can be from `first` to `last` as `column` comes in, and whether the window
-        can be covered by then."""
-        self._expire(first)
-        edge = self._number(last) - BUCKETS
-        if column and self._number(max(column.times[0], self._latest)) <= edge:
-            return ANY, True
-        leaving = list(itertools.takewhile(lambda bucket: bucket.number <= edge, self._buckets))
-        staying = len(leaving) < len(self._buckets)
-        if not self._buckets and not column:
-            found = NEVER
-        elif not staying:
-            found = ANY
-        elif self._function == "rate":
-            found = self._rate_bounds(column, leaving)
-        else:
-            found = self._fold_bounds(column, leaving)
-        if last - self._latest > self._fresh:
-            found = found._replace(sure=False)
-        return found, bool(self._base or leaving)
-
-    def _fold_bounds(self, column: Column | None, leaving: list[_Bucket]) -> Range:
-        count, total = self._totals()
-        if leaving:
-            count, total = self._sum(list(self._buckets)[len(leaving) :])
-        loose = [column.low, column.high] if column else []
-        if self._function != "mean":
-            loose += [bucket.total for bucket in leaving]
-            return ranges.around((total, self._fold([total, *loose])), True)
-        loose += [bucket.total / bucket.count for bucket in leaving]
-        more = sum(bucket.count for bucket in leaving) + (len(column.values) if column else 0)
-        means = ((total + more * value) / (count + more) for value in loose)
-        return ranges.around((total / count, *means), True)
-
-    def _rate_bounds(self, column: Column | None, leaving: list[_Bucket]) -> Range:
-        bases, last = [self._base, *leaving] if self._base else leaving, self._buckets[-1]
-        values, times = [last.value], [last.time]
-        if column:
-            values += (column.low, column.high)
-            times.append(max(column.times[-1], last.time))
-        rise = ranges.around((v - base.value for v in values for base in bases), bool(self._base))
-        run = ranges.around(((t - base.time) / 1e9 for t in times for base in bases), True)
-        return ranges.combine("/", rise, run)
-
-    def _number(self, time: int) -> int:
-        return -(-time // self._width)
-
-    def _put(self, time: int, value: float, count: int, total: float) -> None:
-        self._latest, number = time, -(-time // self._width)
-        if self._buckets and (bucket := self._buckets[-1]).number == number:
-            bucket.count += count
-            bucket.total, bucket.time, bucket.value = self._fold((bucket.total, total)), time, value
-        elif self._base and self._base.number == number:  # It comes too late to be in the window.
-            self._base.time, self._base.value = time, value
-        else:
-            self._buckets.append(_Bucket(number, count, total, time, value))
-            self._closed = None
-            self._expire(time)
 
     def _expire(self, now: int) -> None:
         edge = -(-now // self._width) - BUCKETS

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from otel_ml._alarms.engine import verdicts
 from otel_ml._alarms.engine.evaluator import patience_s
-from otel_ml._alarms.engine.trackers import METRICS_FRESH_S
+from otel_ml._alarms.engine.terms import METRICS_FRESH_S
 from otel_ml._alarms.language import expression, rules
 from otel_ml._alarms.language.expression import (
     Arithmetic,

@@ -1,15 +1,12 @@
-"""Taking a block whole must give what going through it step by step gives."""
+"""The evaluator must agree with the manual's definitions, written out plainly."""
 
 import math
 import operator
 import random
-import statistics
 import tracemalloc
 
 import pytest
 
-from otel_ml._alarms.engine import monitor
-from otel_ml._alarms.engine.monitor import Monitor
 from otel_ml._alarms.engine.trigger import Trigger
 from otel_ml._alarms.engine.verdicts import FALSE, TRUE, UNKNOWN
 from otel_ml._alarms.language import expression as e
@@ -185,10 +182,9 @@ def stretches(rng, count):
 
 
 @pytest.mark.parametrize("seeds", SEEDS)
-def test_the_evaluator_agrees_with_the_plain_definitions(seeds, monkeypatch):
+def test_the_evaluator_agrees_with_the_plain_definitions(seeds):
     fired = 0
     for seed in seeds:
-        monkeypatch.setattr(monitor, "WALKED_ROWS", (1, 3, 64)[seed % 3])
         rng = random.Random(seed)
         when, for_s = condition(rng), rng.choice([0, 0, 0.05, 1])
         story, plain = Story(when, for_s), Plain(when, for_s)
@@ -205,68 +201,6 @@ def test_the_evaluator_agrees_with_the_plain_definitions(seeds, monkeypatch):
         assert story.log == plain.log, (seed, when, for_s)
         fired += bool(plain.log)
     assert fired > len(seeds) / 2
-
-
-@pytest.mark.parametrize("seeds", SEEDS)
-def test_skipping_changes_nothing_among_trials_samples_and_late_records(seeds, monkeypatch):
-    skip, skipped = Monitor._skip, []
-
-    def counted(*arguments):
-        skipped.append(skip(*arguments))
-        return skipped[-1]
-
-    def tell(seed):
-        rng = random.Random(seed)
-        wrap = rng.choice(["{}", "any_trial({})", "all_trials({})", "not any_trial({})"])
-        more = ["", ' and mean("cluster.x", 3) < 2', ' or max("hw.power", 1) > 2']
-        more.append(f" and all_trials({condition(rng, 0)})")
-        story = Story(wrap.format(condition(rng)) + rng.choice(more), rng.choice([0, 0.05, 1]))
-        runs = [story.start(0, trial, rank) for trial in "tu" for rank in range(2)]
-        for reports, ticks in stretches(rng, 80):
-            subject, late = rng.choice(runs), rng.choice([0] * 10 + [0.03, 0.5, 5, 650])
-            story.observe(block(subject, [(at - late, *rest) for at, *rest in reports]))
-            name = rng.choice(["cluster.x", "hw.power"])
-            story.sample(reports[-1][0], name, rng.randint(0, 3), rng.choice(runs))
-            if rng.random() < 0.02:
-                story.end(reports[-1][0], subject)
-            story.tick(*ticks)
-        return story.log
-
-    for seed in seeds:
-        monkeypatch.setattr(Monitor, "_skip", counted)
-        monkeypatch.setattr(monitor, "WALKED_ROWS", (3, 64)[seed % 2])
-        in_bulk = tell(seed)
-        monkeypatch.setattr(monitor, "WALKED_ROWS", 64)
-        monkeypatch.setattr(Monitor, "_skip", lambda *arguments: False)
-
-        assert in_bulk == tell(seed), seed
-    assert statistics.mean(skipped) > 0.3
-
-
-@pytest.mark.parametrize(
-    "when",
-    [
-        "nonfinite()",
-        'last("loss") > 10',
-        'max("loss", 10) > 3 * mean("loss", 60)',
-        'mean("loss", 10) > 1.2 * mean("loss", 60)',
-        "step_rate(10) < 0.6 * step_rate(60)",
-        'steps_since_min("loss") > 1e6',
-        'all_trials(last("loss") < 0.1) or silent_s() > 30',
-    ],
-)
-def test_a_healthy_noisy_run_is_taken_in_whole_blocks(when, monkeypatch):
-    walk, walked = Monitor._walk, []
-    monkeypatch.setattr(Monitor, "_walk", lambda *arguments: walked.append(walk(*arguments)))
-    rng, story = random.Random(0), Story(when)
-    subject = story.start(0)
-
-    for first in range(0, 9000, 10):
-        steps = range(first, first + 10)
-        story.observe(block(subject, [(n / 100, n, {"loss": rng.uniform(1, 2)}) for n in steps]))
-
-    assert story.log == []
-    assert len(walked) <= 3
 
 
 def test_memory_does_not_grow_with_the_steps_in_a_window():
