@@ -6,25 +6,29 @@ import runpy
 import pytest
 
 import otel_ml
-from support import ROOT, cli
+from support import ROOT, cli, python_blocks
+from support.aws import aws  # noqa: F401
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"(<!-- not run -->\n+)?```python\n(.*?)```", re.DOTALL)
+# These need Ray or the frameworks, and are run by the `test_page.py` of their own folders.
+RUN_ELSEWHERE = {"ray.md", "frameworks.md"}
+WITH_PYTHON = [p for p in PAGES if "```python" in p.read_text() and p.name not in RUN_ELSEWHERE]
 
 
 def name(page):
     return page.name
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=name)
-def test_a_pages_python_runs(page, script):
-    blocks = BLOCK.findall(page.read_text())
+@pytest.mark.parametrize("page", WITH_PYTHON, ids=name)
+def test_a_pages_python_runs(page, script, aws):  # noqa: F811
+    aws.client("s3").create_bucket(Bucket="my-bucket")
     if "To get data for the examples on this page, run `otel-ml demo`" in page.read_text():
         cli("demo")
-    child = script("\n".join(source for skipped, source in blocks if not skipped))
+    child = script("\n".join(python_blocks(page)))
     errors = child.communicate()[1]
 
     assert child.returncode == 0, errors
+    assert "closed with trouble" not in errors
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)

@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from otel_ml._alarms.engine.watched import WatchedTrial
 from support.alarms import Story, block
 
 NAN = math.nan
@@ -200,10 +201,20 @@ def test_an_earlier_attempt_that_arrives_last_is_passed_over():
     story = Story("nonfinite() or silent_s() > 60")
     new = story.start(100, run="new")
     story.report(1, story.start(0, run="old"), loss=NAN)
+    story.report(105, new, loss=1)
     story.end(110, new)
     story.tick(300)
 
     assert story.log == []
+
+
+def test_a_note_beside_training_does_not_hide_its_silence():
+    story = Story("silent_s() > 60")
+    story.report(1, story.start(0, run="training"), loss=1)
+    story.end(51, story.start(50, run="note", params={"note": "looks fine"}))
+    story.tick(60, 62)
+
+    assert story.log == [(62, "t", "firing")]
 
 
 def test_a_worker_that_is_killed_ends_with_its_driver():
@@ -342,3 +353,21 @@ def test_a_window_must_fill_again_after_a_long_gap():
 
     ((at, _, state),) = story.log
     assert state == "firing" and 1200 <= at <= 1210
+
+
+def test_a_job_of_many_ranks_is_judged_without_a_review_for_each(monkeypatch):
+    review, reviews = WatchedTrial.review, []
+    monkeypatch.setattr(WatchedTrial, "review", lambda self: reviews.append(1) or review(self))
+    story = Story("nonfinite()")
+    for began, bad_rank in ((0, None), (100, 499)):
+        ranks = []
+        for rank in range(500):
+            ranks.append(story.start(began, rank=rank, run=f"{began}-{rank}", world_size=500))
+            story.report(began + 1, ranks[-1], loss=math.nan if rank == bad_rank else 1)
+        story.tick(began + 2)
+        for subject in ranks:
+            story.end(began + 3, subject)
+        story.tick(began + 4)
+
+    assert story.log == [(101, "t", "firing"), (103, "t", "ended")]
+    assert len(reviews) < 50

@@ -15,6 +15,7 @@ import pytest
 import otel_ml
 from otel_ml import Alarm, ConfigError
 from otel_ml._alarms.engine.evaluator import Evaluator
+from otel_ml._api import context
 from otel_ml._record.journal import Journal
 from support import fake_nvml, wait_for
 from support.alarms import Hook, events
@@ -140,6 +141,7 @@ def test_a_stuck_disk_is_not_a_silent_trial(monkeypatch):
         wait_for(lambda: evaluations >= enough)
 
     monkeypatch.setattr(time, "time_ns", lambda: real_ns() + hours * 3600 * 10**9)
+    monkeypatch.setattr(context, "_now_ns", time.time_ns)
     monkeypatch.setattr(Evaluator, "advance", counted_advance)
     with init(Alarm("stall", "silent_s() > 9000", then="stop_trial")) as ctx:
         ctx.flush()
@@ -212,7 +214,9 @@ def test_an_action_that_cannot_work_fails_at_set_up(action, hint):
 
 
 @pytest.mark.skipif(not HAS_RAY, reason="needs Ray")
-def test_stop_job_reaches_the_jobs_api_through_its_child_process():
+def test_stop_job_reaches_the_jobs_api_through_its_child_process(monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "the-clusters-token")
     posts = []
 
     class JobsApi(http.server.BaseHTTPRequestHandler):
@@ -222,7 +226,7 @@ def test_stop_job_reaches_the_jobs_api_through_its_child_process():
             self.wfile.write(b'{"ray_version": "2.61.0"}')
 
         def do_POST(self):
-            posts.append(self.path)
+            posts.append((self.path, self.headers["Authorization"]))
             self.send_response(200)
             self.end_headers()
             self.wfile.write(b'{"stopped": true}')
@@ -233,7 +237,7 @@ def test_stop_job_reaches_the_jobs_api_through_its_child_process():
         server.shutdown()
 
     assert action["detail"] == "exit code 0: the job is asked to stop"
-    assert posts == ["/api/jobs/job-7/stop"]
+    assert posts == [("/api/jobs/job-7/stop", "Bearer the-clusters-token")]
 
 
 def test_a_dry_run_records_and_does_nothing(caplog):

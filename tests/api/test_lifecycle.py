@@ -11,7 +11,6 @@ import time
 import pytest
 
 import otel_ml
-from otel_ml._base import process
 from otel_ml._model import attempts
 from otel_ml._record.session import live_sessions
 from support import wait_for
@@ -151,18 +150,13 @@ def test_heartbeats_keep_a_quiet_trial_alive_and_silence_does_not(column, monkey
             later.setattr(attempts, "NO_REPORT_S", 0)
             later.setattr(attempts, "STALLED_GAPS", 0)
             assert column("trials", "status") == ["stalled"]
-        with monkeypatch.context() as elsewhere:
-            elsewhere.setattr(process, "is_alive", lambda _: None)
-            assert [_status_at(now + minutes * 60 * 10**9) for minutes in (1, 5, 15)] == [
-                "running",
-                "stalled",
-                "lost",
-            ]
+        seen_from_elsewhere = [_status_at(now + minutes * 60 * 10**9) for minutes in (1, 5, 15)]
+        assert seen_from_elsewhere == ["running", "stalled", "lost"]
 
 
 def _status_at(now_ns):
-    (tries,) = otel_ml.read()._query(None, None, lambda view: view.by_trial).values()
-    return tries[-1].status(now_ns)
+    (trial,) = otel_ml.read()._query(None, None, lambda query: query.all_trials)
+    return trial.status(attempts.Moment(now_ns))
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,15 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 import otel_ml
+from otel_ml._alarms.engine.player import ArchivePlayer
+from otel_ml._read.source import open_source
 from support import free_port, wait_for
 from support.importing import (
     ARCHIVE,
@@ -179,6 +182,19 @@ def test_a_followed_job_reaches_prometheus_and_its_restart_is_an_attempt(follow)
 
     stop(child)
     assert steps_by_attempt("loss") == {1: [0, 1, 2, 3, 4], 2: [2, 3]}
+
+
+def test_a_log_that_is_followed_after_an_import_can_fall_silent(follow):
+    write("logs/job.log", "loss=1\n")
+    do_import("logs")
+    write("logs/job.log", "loss=2\n", "a")
+    follow("logs")
+    wait_for(lambda: len(series()["loss"]) == 2 and trials("status") == [("running",)])
+
+    player = ArchivePlayer(open_source(ARCHIVE), [otel_ml.Alarm("silent", "silent_s() > 60")])
+    changes = player.changes(time.time_ns() + 120 * 10**9)
+
+    assert [(change.trial.name, change.cleared) for change in changes] == [("job", None)]
 
 
 def test_following_takes_up_what_was_imported_and_leaves_old_runs_ended(follow):

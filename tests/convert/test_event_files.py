@@ -156,6 +156,17 @@ def test_a_new_process_that_carries_on_is_an_attempt():
     assert steps_by_attempt("loss") == {1: [0, 1], 2: [2, 3]}
 
 
+def test_two_files_of_one_process_are_one_curve():
+    event_file("logs", scalars("loss", range(10)))
+    event_file("logs", scalars("loss", range(10, 20), since=20), began=20)
+
+    do_import("logs")
+
+    assert series() == {"loss": [(step, step / 2) for step in range(20)]}
+    assert columns(otel_ml.read(ARCHIVE).summary(), "name", "last", "max") == [("loss", 9.5, 9.5)]
+    assert trials("attempts", "ranks", "step") == [(1, 1, 19)]
+
+
 def test_a_purge_marker_begins_an_attempt():
     start = event_pb2.Event(wall_time=T0, step=2, session_log={"status": "START"})
     event_file("logs", [start, *scalars("loss", [0, 1, 2]), start, *scalars("loss", [2, 3], 50)])

@@ -45,6 +45,17 @@ def test_each_log_alone(path, expected):
     assert_as_expected(series(), expected)
 
 
+def test_a_fit_and_a_test_in_two_files_make_one_curve_for_each_name():
+    expected = FOLDERS["tb-1"]["reads"]["."]["metrics"]
+
+    do_import(LOGS / "tb-1")
+
+    summary = columns(otel_ml.read("otel-ml-data").summary(), "name", "count", "last")
+    assert set(summary) >= {(name, m["count"], m["last"][1]) for name, m in expected.items()}
+    assert [name for name, _, _ in summary if name.startswith("worker/")] == []
+    assert trials("attempts", "ranks") == [(1, 1)]
+
+
 def test_the_whole_tree_twice():
     summary = do_import(LOGS)
     before = archive_bytes()

@@ -95,7 +95,8 @@ def test_a_new_trainer_evaluates_a_checkpoint_at_its_step(saved_at, weights_only
     assert "load_checkpoint" not in vars(job.strategy)
 
 
-def test_a_checkpoints_step_counts_batches_when_there_are_two_optimizers():
+@pytest.mark.parametrize("saved", ["after an epoch", "after validation", "after a batch"])
+def test_a_checkpoints_step_counts_batches_when_there_are_two_optimizers(saved):
     class Twice(Model):
         def __init__(self):
             super().__init__()
@@ -109,8 +110,9 @@ def test_a_checkpoints_step_counts_batches_when_there_are_two_optimizers():
         def configure_optimizers(self):
             return [torch.optim.SGD([parameter]) for parameter in self.parameters()]
 
-    job = trainer(OtelMLCallback())
-    job.fit(Twice(), loader())
+    saver = ModelCheckpoint(every_n_train_steps=2 if saved == "after a batch" else None)
+    job = trainer(OtelMLCallback(), saver)
+    job.fit(Twice(), loader(), loader() if saved == "after validation" else None)
     job.test(dataloaders=loader(), ckpt_path="best")
 
     assert (job.global_step, story(), curve("test/loss")) == (16, ("finished", 1, 7), [8])

@@ -152,6 +152,29 @@ def test_retries_crashes_and_errors(driver, tmp_path):
     assert [(span["attempt"], span["attributes"]["step"]) for span in restores] == [(2, 2)] * 2
 
 
+def test_the_step_column_counts_iterations_also_of_a_trial_that_failed(driver, tmp_path):
+    def trainable(config):
+        from ray import tune
+
+        with otel_ml.init() as ctx:
+            for inner in range(1, 61):
+                ctx.report({"batch_loss": 1 / inner}, step=inner)
+                if inner == config["fails_at"]:
+                    raise ValueError("diverged")
+                if inner % 10 == 0:
+                    tune.report({"score": inner})
+
+    def run():
+        from ray import tune
+
+        fit(tmp_path, trainable, {"fails_at": tune.grid_search([5, 20, 0])})
+
+    driver.call(run)
+
+    steps = {row["params"]["fails_at"]: row["step"] for row in rows(archive(tmp_path).trials())}
+    assert steps == {5: None, 20: 1, 0: 6}
+
+
 def test_pbt_records_each_config_with_its_attempt_on_reused_actors(driver, tmp_path):
     def trainable(config):
         ctx = otel_ml.init()

@@ -138,6 +138,41 @@ def test_at_the_quota_new_values_are_dropped_and_the_ending_kept(column):
     assert_accounted(ctx)
 
 
+def record_every_kind(ctx, times):
+    for number in range(times):
+        ctx.set_params({"note": f"{number} {os.urandom(500).hex()}"})
+        with ctx.span(os.urandom(100).hex()):
+            pass
+
+
+def test_the_quota_holds_for_every_kind_of_record_and_the_last_params_are_kept(column):
+    with otel_ml.init(max_disk_mb=0.1) as ctx:
+        for _ in range(20):
+            record_every_kind(ctx, 100)
+            ctx.flush(60)
+
+    assert folder_bytes() < 300_000 and ctx.stats()["dropped"]["other_records"] > 3000
+    assert column("trials", "status") == ["finished"]
+    assert '"note": "99 ' in column("trials", "params")[0]
+
+
+def test_the_queue_limit_holds_for_every_kind_of_record_and_the_ending_is_kept(monkeypatch, column):
+    write, free = journal.Journal._write, threading.Event()
+    with otel_ml.init(queue_size=1000, sample_interval_s=0) as ctx:
+        monkeypatch.setattr(journal.Journal, "_write", lambda *args: free.wait() and write(*args))
+        try:
+            ctx.report({"loss": 1})
+            assert not ctx.flush(1)
+            record_every_kind(ctx, 1000)
+            assert len(ctx._inbox.items) <= 1000
+        finally:
+            free.set()
+
+    assert ctx.stats()["dropped"]["other_records"] > 0
+    assert column("trials", "status") == ["finished"]
+    assert '"note": "999 ' in column("trials", "params")[0]
+
+
 def test_at_the_quota_delivered_segments_make_room(receiver, column):
     with otel_ml.init(params={"lr": 1}, max_disk_mb=0.1, send_to=receiver.url, strict=True) as ctx:
         for first in range(0, 6000, 100):

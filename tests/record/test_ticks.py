@@ -2,8 +2,11 @@
 
 import queue
 
+import pytest
+
 import otel_ml
 from otel_ml._record import recorder
+from support import wait_for
 
 
 def test_a_report_reaches_the_disk_in_the_first_tick_that_begins_after_it(monkeypatch, column):
@@ -29,3 +32,23 @@ def test_a_report_reaches_the_disk_in_the_first_tick_that_begins_after_it(monkey
 
 def test_two_ticks_fit_in_the_quarter_second_that_a_kill_may_lose():
     assert 2 * recorder.TICK_S <= 0.25
+
+
+def test_timers_are_written_although_nothing_is_reported(column):
+    with otel_ml.init(sample_interval_s=0) as ctx:
+        with ctx.timer("data"):
+            pass
+
+        assert wait_for(lambda: column("metrics", "name")) == ["time/data"]
+
+
+@pytest.mark.parametrize("first_step", [0, 500])
+def test_timers_that_are_already_written_land_at_the_first_step_reported(first_step, column):
+    with otel_ml.init(sample_interval_s=0) as ctx:
+        for step in (first_step, first_step + 1):
+            with ctx.timer("data"):
+                pass
+            ctx.flush()
+            ctx.report({"loss": 1}, step=step)
+
+    assert column("metrics", "step", "time/data") == [first_step, first_step + 1]

@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import re
 import shutil
 import socket
 import subprocess
@@ -43,3 +44,11 @@ def cli(*args, check=True, **options):
     done = subprocess.run(command, capture_output=True, text=True, **options)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def python_blocks(page):
+    """The examples of a page of the docs, less the fragments that are marked as not run."""
+    found = re.findall(r"(<!-- not run -->\n+)?```python\n(.*?)```", page.read_text(), re.DOTALL)
+    blocks = [source for skipped, source in found if not skipped]
+    assert blocks, f"{page.name} has no example to run"
+    return blocks

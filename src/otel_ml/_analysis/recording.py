@@ -47,9 +47,10 @@ class Recording:
             self._of_run[one.stream.run].append(one)
         self._spans = whole.spans_by_run()
         self.queued: dict[str, list[TimedSpan]] = {}
-        for name, trial in self._trials.items():
-            if waits := [one for one in self.spans(trial.runs.values()) if one.name == "queued"]:
-                self.queued[name] = waits
+        for (trial, _), spans in self._spans.items():
+            waits = [one for one in spans if one.name == "queued"]
+            if waits and trial is not None and trial in self._trials:
+                self.queued.setdefault(trial, []).extend(waits)
 
     def metrics(self, runs: Sequence[Run]) -> dict[str, Readings]:
         """By name. Where several writers report one name, the one that reports it most."""
@@ -60,7 +61,7 @@ class Recording:
         return found
 
     def spans(self, runs: Iterable[Run]) -> list[TimedSpan]:
-        return [span for run in runs for span in self._spans.get(run.key.run, ())]
+        return [span for run in runs for span in self._spans.get((run.key.trial, run.key.run), ())]
 
     def gpus(self, runs: Sequence[Run]) -> list[GpuReadings]:
         """The GPUs that a rank was given, less those on which it is known to hold no memory."""

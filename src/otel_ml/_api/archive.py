@@ -8,8 +8,9 @@ import pyarrow as pa
 
 from otel_ml._base import settings
 from otel_ml._base.errors import ArchiveError
-from otel_ml._read.query import TABLES, Query
+from otel_ml._read.query import Query
 from otel_ml._read.reader import Reader
+from otel_ml._read.table_names import TABLES
 
 _Result = TypeVar("_Result")
 

@@ -9,11 +9,13 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from otel_ml._api.unattended import Unattended
 from otel_ml._base.errors import CheckpointError, ConfigError, Error, TelemetryError
 from otel_ml._base.health import log
-from otel_ml._model.params import as_mapping, check_name, check_params, clean, describe_error
+from otel_ml._model.params import as_mapping, check_name, check_params, clean
 from otel_ml._model.run_info import Purpose, RunInfo
 from otel_ml._record import exits
+from otel_ml._record.exits import Cause
 from otel_ml._record.run import ActiveRun
 from otel_ml._record.scopes import SpanScope, TimerScope
 from otel_ml._record.session import Session
@@ -46,6 +48,7 @@ class MetricsContext:
         self._shared, self._session, self._run, self._root = shared, shared.session, run, root
         self._inbox, self._subject = run.writer.inbox, run.subject
         self._closed = False
+        self._unattended: Unattended | None = None
         self._ambient = (sys.exc_info()[1], exits.uncaught())
 
     @property
@@ -157,10 +160,10 @@ class MetricsContext:
     def close(self) -> None:
         """End the trial. The context that `init` returned also delivers what is left, within
         `close_timeout_s`. Called in an `except` or `finally` block, it records that exception."""
-        error = sys.exc_info()[1]
-        self._finish(None if error in self._ambient else error)
+        self._finish(self._cause_of(sys.exc_info()[1]))
 
     def __enter__(self) -> "MetricsContext":
+        self._stop_watching()
         return self
 
     def __exit__(
@@ -169,40 +172,50 @@ class MetricsContext:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        self._finish(error)
+        self._finish(exits.cause_of(error))
 
-    def _close_at_exit(self) -> None:
-        error = exits.uncaught() or sys.exc_info()[1]
+    def _cause_of(self, error: BaseException | None) -> Cause | None:
+        """An error that was being handled when the trial began is not the trial's."""
+        return None if error in self._ambient else exits.cause_of(error)
+
+    def _stop_watching(self) -> None:
+        if self._unattended:
+            self._unattended.stop()
+            self._unattended = None
+
+    def _close_unattended(self) -> None:
+        cause = self._cause_of(exits.uncaught() or sys.exc_info()[1])
         try:
-            self._finish(None if error in self._ambient else error)
+            self._finish(cause or (self._unattended.cause() if self._unattended else None))
         except Error as failure:  # Nobody is left to catch it.
             log.warning("otel_ml: %s", failure)
 
-    def _finish(self, error: BaseException | None) -> None:
+    def _finish(self, cause: Cause | None) -> None:
         if self._closed:
             return
         self._closed = True
+        self._stop_watching()
         try:
             if self._shared.checkpoints:
                 self._shared.checkpoints.finish(None if self._root else self._run)
         except BaseException as failure:
-            self._end(error or failure)
-            if error is None or not isinstance(failure, CheckpointError):
+            self._end(cause or exits.cause_of(failure))
+            if cause is None or not isinstance(failure, CheckpointError):
                 raise
             log.warning("otel_ml: %s", failure)  # The loop's own exception must not be replaced.
         else:
-            self._end(error)
-            if self._root and error is None:
+            self._end(cause)
+            if self._root and cause is None:
                 self._raise_if_strict([])
 
-    def _end(self, error: BaseException | None) -> None:
+    def _end(self, cause: Cause | None) -> None:
         session = self._session
         others = [run for run in session.writer.runs if run is not self._run]
         for run in [*others, self._run] if self._root else [self._run]:
-            if error is not None and not exits.is_stop(error):
-                run.end("failed", describe_error(error))
+            if cause:
+                run.end(cause.status, cause.error)
             else:
-                run.end("finished" if error is None and not run.stop_reason else "stopped")
+                run.end("stopped" if run.stop_reason else "finished")
         if self._root:
             for undo in self._shared.undo:
                 undo()

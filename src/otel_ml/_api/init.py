@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
+from otel_ml._api import unattended
 from otel_ml._api.context import MetricsContext, Shared
 from otel_ml._api.wiring import open_session
 from otel_ml._base import settings
@@ -15,13 +16,15 @@ from otel_ml._collect import launch
 from otel_ml._model.params import check_name, check_params, encodable
 from otel_ml._model.run_info import RunInfo
 from otel_ml._ray import worker as ray_worker
-from otel_ml._record import exits
+from otel_ml._record import exits, last_start
 from otel_ml._record.session import Options, Session
 
 if TYPE_CHECKING:
     from otel_ml._alarms.language.rules import Alarm
     from otel_ml._checkpoints.manager import CheckpointManager
     from otel_ml._checkpoints.store import Checkpoints
+
+FIRST_WRITE_S = 2.0
 
 _unnamed_trials: collections.Counter[str] = collections.Counter()
 
@@ -93,6 +96,8 @@ def init(
     strict = settings.flag("strict", strict)
     handle_sigterm = settings.flag("handle_sigterm", handle_sigterm)
 
+    identity = unattended.Identity(options.directory, options.experiment, trial, rank)
+    unattended.close_replaced(identity)
     session = open_session(options)
     shared = Shared(session, inherited, strict, _checkpoint_manager(session))
     try:
@@ -107,13 +112,25 @@ def init(
             "The launcher gives no job id, so every job with this MASTER_ADDR and MASTER_PORT is "
             f"recorded as an attempt of trial {name!r}. Set `trial` or OTEL_ML_TRIAL.",
         )
-    span_name = "worker" if info.is_worker else "trial"
+    may_exist = trial is not None or job.job is not None
+    keeps_last_start = may_exist and rank == 0 and not info.is_worker and session.is_open
+    before = last_start.read(session.folder.parent, name) if keeps_last_start else None
     run = session.writer.start_run(
-        name, info, rank=rank, parent_id=ray.parent_id, span_name=span_name
+        name,
+        info.changed(follows=before.run if before else None),
+        rank=rank,
+        parent_id=ray.parent_id,
+        span_name="worker" if info.is_worker else "trial",
     )
-    session.collect(run.subject)
+    if keeps_last_start:
+        last_start.write(session.folder.parent, run.subject, info.params, before)
     context = MetricsContext(shared, run, root=True)
-    shared.undo.append(exits.call_at_exit(context._close_at_exit))
+    close = context._close_unattended
+    context._unattended = unattended.Unattended(identity, lambda: session.writer.reported, close)
+    shared.undo.append(exits.call_at_exit(close))
+    # The next call may keep the GIL for hours, and with it the recorder from running.
+    session.wait_for_disk(FIRST_WRITE_S)
+    session.collect(run.subject)
     return context
 
 

@@ -1,19 +1,23 @@
 """The latest value of each series, for backends that keep no steps."""
 
-import collections
 import itertools
 import math
 import operator
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from otel_ml._base import limits
+from otel_ml._destinations.trial_values import RankValues, RunValues, TrialValues
 from otel_ml._model.instruments import Instrument, describe
-from otel_ml._model.life_cycle import TRIAL_END, TRIAL_HEARTBEAT, TRIAL_START
-from otel_ml._model.records import Block, Event, Origin, Record, Samples
+from otel_ml._model.life_cycle import (
+    Heartbeat,
+    RunEnd,
+    RunStart,
+)
+from otel_ml._model.records import Block, Origin, Record, Samples
+from otel_ml._model.tracker import Tracker
 from otel_ml._record.extensions import Listener
 
 GRACE_S = 60.0  # How long an ended trial stays, so that a scrape sees its last values.
@@ -42,31 +46,8 @@ class Gauge(NamedTuple):
         return TRIAL_INSTRUMENTS.get(self.name) or describe(self.name)
 
 
-@dataclass
-class _RankValues:
-    origin: Origin
-    values: dict[str, float] = field(default_factory=dict)
-    nonfinite: collections.Counter[str] = field(default_factory=collections.Counter)
-    guests: set[str] = field(default_factory=set)  # Runs of Ray workers.
-    step: int | None = None
-    reported_ns: int = 0
-    seen_ns: int = 0
-    started_ns: int = 0
-    ended_ns: int | None = None
-    observed_ns: int = 0  # Later than `seen_ns` when an old journal is being read.
-
-    @property
-    def series(self) -> int:
-        return _OWN_SERIES + len(self.values)
-
-    def has_expired(self, now_ns: int) -> bool:
-        over = self.ended_ns is not None and now_ns - self.ended_ns > GRACE_S * 1e9
-        return over or now_ns - self.seen_ns > SILENCE_S * 1e9
-
-
-_TrialKey = tuple[str, str, int]
+_RankKey = tuple[TrialValues, int]
 _OWN_SERIES = 3  # Step, last report and running.
-_SIGNS_OF_LIFE = (TRIAL_START, TRIAL_HEARTBEAT, TRIAL_END)
 
 
 class LatestValues(Listener):
@@ -76,8 +57,10 @@ class LatestValues(Listener):
         self.wanted = False  # Set by a destination that will call `gauges`.
         self.start_ns = time.time_ns()
         self._lock = threading.Lock()
-        self._trials: dict[_TrialKey, _RankValues] = {}
-        self._ended: collections.OrderedDict[_TrialKey, None] = collections.OrderedDict()
+        self._tracker = Tracker()
+        self._trials: dict[tuple[str, str], TrialValues] = {}
+        self._unreviewed: set[TrialValues] = set()  # A review can wait until somebody asks.
+        self._ended: dict[_RankKey, None] = {}  # Oldest first.
         self._samples: dict[object, tuple[int, Gauge]] = {}
         self._series = self._overflow = 0
         self._origin: Origin | None = None
@@ -88,88 +71,85 @@ class LatestValues(Listener):
             self._origin = record.origin
             if isinstance(record, Samples):
                 self._observe_samples(record)
-            elif isinstance(record, Block) or (
-                isinstance(record, Event) and record.name in _SIGNS_OF_LIFE
-            ):
+            elif isinstance(record, Block | RunStart | Heartbeat | RunEnd):
                 self._observe_trial(record)
             if time.time_ns() >= self._sweep_ns:
                 self._expire()
 
     def gauges(self) -> Iterator[Gauge]:
+        # The lock is taken for one rank at a time, because the recorder waits for it.
+        for trial in self._trials.copy().values():
+            for rank in trial.ranks.copy():
+                with self._lock:
+                    self._review(trial)
+                    own = trial.ranks.get(rank)
+                    if own is None or _has_expired(own, time.time_ns()):
+                        continue
+                    step, reported_ns = own.step, own.reported_ns
+                    values, nonfinite = own.values(), dict(own.nonfinite)
+                story, origin = trial.story, own.origin
+                labels = {"experiment": story.experiment, "trial": story.name, "rank": str(rank)}
+                yield Gauge(origin, "otel_ml.trial.running", labels, own.ended_ns is None)
+                if step is not None:
+                    yield Gauge(origin, "otel_ml.step", labels, step)
+                if reported_ns is not None:
+                    yield Gauge(origin, "otel_ml.last_report", labels, reported_ns / 1e9)
+                for metric, value in values.items():
+                    yield Gauge(origin, "otel_ml.metric", {**labels, "name": metric}, value)
+                for metric, count in nonfinite.items():
+                    yield Gauge(origin, "otel_ml.nonfinite", {**labels, "name": metric}, count)
         with self._lock:
             self._expire()
-            trials, samples = list(self._trials.items()), list(self._samples.values())
-        now = time.time_ns()
-        for (experiment, name, rank), trial in trials:
-            if trial.has_expired(now):
-                continue
-            labels = {"experiment": experiment, "trial": name, "rank": str(rank)}
-            origin = trial.origin
-            yield Gauge(origin, "otel_ml.trial.running", labels, trial.ended_ns is None)
-            if trial.step is not None:
-                yield Gauge(origin, "otel_ml.step", labels, trial.step)
-                yield Gauge(origin, "otel_ml.last_report", labels, trial.reported_ns / 1e9)
-            for metric, value in trial.values.copy().items():
-                yield Gauge(origin, "otel_ml.metric", {**labels, "name": metric}, value)
-            for metric, count in dict(trial.nonfinite).items():
-                yield Gauge(origin, "otel_ml.nonfinite", {**labels, "name": metric}, count)
+            samples = list(self._samples.values())
         yield from (gauge for _, gauge in samples)
         if self._overflow and self._origin:
             yield Gauge(self._origin, "otel_ml.series.overflow", {}, self._overflow)
 
-    def _observe_trial(self, record: Block | Event) -> None:
+    def _observe_trial(self, record: Record) -> None:
         if not (record.subject and record.subject.run):
             return
-        key = (record.origin.experiment, record.subject.trial, record.subject.rank)
-        if key not in self._trials:
-            if self._room_for(_OWN_SERIES) < _OWN_SERIES:
-                self._overflow += record.size if isinstance(record, Block) else 0
-                return
-            self._trials[key] = _RankValues(record.origin)
+        origin, (name, _, rank) = record.origin, record.subject
+        trial = self._trials.get((origin.experiment, name))
+        is_new = trial is None or rank not in trial.ranks
+        if is_new and self._room_for(_OWN_SERIES) < _OWN_SERIES:
+            self._overflow += record.size if isinstance(record, Block) else 0
+            return
+        sighting = self._tracker.observe(record)
+        assert sighting
+        # Making room may have cost this very trial its last rank.
+        if (trial := self._trials.get((origin.experiment, name))) is None:
+            trial = self._trials[origin.experiment, name] = TrialValues(sighting.trial)
+        if is_new:
+            trial.ranks[rank] = RankValues(origin)
             self._series += _OWN_SERIES
-        trial = self._trials[key]
-        trial.seen_ns, trial.observed_ns = max(trial.seen_ns, record.time_ns), time.time_ns()
+        if is_new or sighting.may_change_attempts:
+            self._unreviewed.add(trial)
+        trial.origins[origin.writer] = origin
+        own = trial.ranks[rank]
+        own.seen_ns, own.observed_ns = max(own.seen_ns, record.time_ns), time.time_ns()
         if isinstance(record, Block):
-            # Journals are read one after another, so an earlier attempt's may come later.
-            since_ns = min(trial.reported_ns, trial.started_ns or trial.reported_ns)
-            if record.time_ns >= since_ns or record.origin == trial.origin:
-                self._observe_block(key, trial, record)
-        elif record.name == TRIAL_START and record.body.get("guest") and trial.started_ns:
-            trial.guests.add(record.subject.run)  # The driver alone says when the trial runs.
-        elif record.name == TRIAL_END and record.subject.run in trial.guests:
-            trial.guests.remove(record.subject.run)
-        elif record.name == TRIAL_START and record.body.get("reopened"):
-            trial.ended_ns = None
-            self._ended.pop(key, None)
-        elif record.name == TRIAL_START and record.time_ns > trial.started_ns:
-            trial.started_ns = record.time_ns
-            if record.time_ns >= (trial.ended_ns or 0):
-                trial.ended_ns = None
-                self._ended.pop(key, None)
-        elif record.name == TRIAL_END and record.time_ns >= trial.started_ns:
-            trial.ended_ns = record.time_ns
-            self._ended[key] = None
+            self._observe_block(trial, own, record)
 
-    def _observe_block(self, key: _TrialKey, trial: _RankValues, block: Block) -> None:
-        if block.subject.run not in trial.guests:  # With two resources its series would split.
-            trial.origin = block.origin
-        if block.time_ns >= trial.reported_ns or block.origin == trial.origin:
-            trial.step, trial.reported_ns = block.steps[-1], block.time_ns
+    def _observe_block(self, trial: TrialValues, own: RankValues, block: Block) -> None:
         for table in sorted(block.tables, key=lambda table: table.rows[-1]):
             last = dict(zip(table.names, table.values[-len(table.names) :], strict=True))
-            if not last.keys() <= trial.values.keys():
-                new = list(itertools.filterfalse(trial.values.__contains__, last))
-                room = self._room_for(len(new), keep=key)
+            if not own.names.issuperset(last):
+                new = list(itertools.filterfalse(own.names.__contains__, last))
+                room = self._room_for(len(new), keep=(trial, block.subject.rank))
                 self._series += room
                 self._overflow += (len(new) - room) * len(table.rows)
+                own.names.update(new[:room])
                 for name in new[room:]:
                     del last[name]
-            trial.values.update(last)
+            if (of_run := own.by_run.get(block.subject.run)) is None:
+                of_run = own.by_run[block.subject.run] = RunValues()
+            of_run.values.update(last)
+            of_run.steps.update(dict.fromkeys(last, block.steps[table.rows[-1]]))
             if not math.isfinite(sum(table.values)):
                 # No Python loop: a diverged run may have thousands of these in every report.
                 bad = map(operator.not_, map(math.isfinite, table.values))
                 names = itertools.compress(itertools.cycle(table.names), bad)
-                trial.nonfinite.update(filter(last.__contains__, names))
+                own.nonfinite.update(filter(last.__contains__, names))
 
     def _observe_samples(self, record: Samples) -> None:
         shared = {"experiment": record.origin.experiment, "host": record.origin.host}
@@ -188,28 +168,59 @@ class LatestValues(Listener):
                 continue
             self._samples[key] = (record.time_ns, Gauge(record.origin, name, labels, value))
 
-    def _room_for(self, count: int, keep: _TrialKey | None = None) -> int:
+    def _review(self, trial: TrialValues) -> None:
+        if trial not in self._unreviewed:
+            return
+        self._unreviewed.remove(trial)
+        trial.review()
+        for rank, own in trial.ranks.items():
+            if own.ended_ns is None:
+                self._ended.pop((trial, rank), None)
+            else:
+                self._ended[trial, rank] = None
+
+    def _review_all(self) -> None:
+        for trial in sorted(self._unreviewed, key=_last_seen_ns):
+            self._review(trial)
+
+    def _room_for(self, count: int, keep: _RankKey | None = None) -> int:
         """How many of `count` new series fit, once the trials that ended first have made way."""
         while self._series + count > limits.LIVE_SERIES:
+            self._review_all()
             if (oldest := next((key for key in self._ended if key != keep), None)) is None:
                 return max(0, limits.LIVE_SERIES - self._series)
-            if not self._trials[oldest].has_expired(time.time_ns()):
-                self._overflow += len(self._trials[oldest].values)
-            self._forget(oldest)
+            trial, rank = oldest
+            if not _has_expired(trial.ranks[rank], time.time_ns()):
+                self._overflow += len(trial.ranks[rank].names)
+            self._forget(trial, rank)
         return count
 
-    def _forget(self, key: _TrialKey) -> None:
-        self._series -= self._trials.pop(key).series
-        self._ended.pop(key, None)
+    def _forget(self, trial: TrialValues, rank: int) -> None:
+        self._series -= _OWN_SERIES + len(trial.ranks.pop(rank).names)
+        self._ended.pop((trial, rank), None)
+        if not trial.ranks:
+            del self._trials[trial.story.experiment, trial.story.name]
+            self._tracker.forget(trial.story)
 
     def _expire(self) -> None:
         now = time.time_ns()
         self._sweep_ns, old = now + int(GRACE_S * 1e9), now - GRACE_S * 1e9
-        for key, trial in list(self._trials.items()):
-            # Halfway through an old journal, a trial that is alive looks silent.
-            if trial.observed_ns < old and trial.has_expired(now):
-                self._forget(key)
+        self._review_all()
+        for trial in list(self._trials.values()):
+            for rank, own in list(trial.ranks.items()):
+                # Halfway through an old journal, a trial that is alive looks silent.
+                if own.observed_ns < old and _has_expired(own, now):
+                    self._forget(trial, rank)
         stale = [key for key, (at, _) in self._samples.items() if at < old]
         for name in stale:
             del self._samples[name]
         self._series -= len(stale)
+
+
+def _has_expired(own: RankValues, now_ns: int) -> bool:
+    over = own.ended_ns is not None and now_ns - own.ended_ns > GRACE_S * 1e9
+    return over or now_ns - own.seen_ns > SILENCE_S * 1e9
+
+
+def _last_seen_ns(trial: TrialValues) -> int:
+    return max(own.seen_ns for own in trial.ranks.values())

@@ -19,6 +19,7 @@ from otel_ml._model.life_cycle import (
     RunSpan,
     RunStart,
     RunUpdate,
+    TimersPlaced,
 )
 from otel_ml._model.records import HEALTH, Block, Event, Origin, Record, RunKey, Samples, Span
 
@@ -106,6 +107,7 @@ KINDS = (
     _event(RunUpdate, life_cycle.TRIAL_START, decode=None),
     _event(Heartbeat, life_cycle.TRIAL_HEARTBEAT, life_cycle=True, table=None),
     _event(RunEnd, life_cycle.TRIAL_END, life_cycle=True),
+    _event(TimersPlaced, life_cycle.TIMERS_PLACED, life_cycle=True, table=None),
     _event(HealthReport, HEALTH, life_cycle=True),
     replace(_SPAN, record_type=RunSpan, decode=None, life_cycle=True),
     replace(_SAMPLES, record_type=HealthSamples, decode=None, life_cycle=True),

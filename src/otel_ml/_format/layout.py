@@ -10,6 +10,7 @@ SIGNALS: tuple[Signal, ...] = ("logs", "traces")
 OTLP_FILE = re.compile(r"(logs|traces?|metrics|events)(?:_[^/]*)?\.(binpb|jsonl?)(\.gz|\.zst)?$")
 SEGMENT = re.compile(r"(logs|traces)_(\d{8})\.binpb\.gz")
 CURSORS = "cursors"
+LAST_STARTS = ".trials"
 
 _CHECKPOINT = re.compile(r"[0-9]{6,}-step-?[0-9]+-[0-9a-f]{8}")
 _SAFE = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")

@@ -79,25 +79,36 @@ def _without_long_silence(runs: Sequence[Run]) -> Iterator[list[Run]]:
 def _align_ranks(runs: Sequence[Run]) -> list[list[Run]]:
     """Each rank's first run goes with the others' first, and so on. That needs no common clock.
 
-    Only where a rank has missed a start do clocks say which one.
+    Where a rank has missed a start, its first step says which one, or else the clocks.
     """
-    by_rank = collections.defaultdict(list)
+    by_rank: dict[int, list[Run]] = collections.defaultdict(list)
     for run in runs:
         by_rank[run.rank].append(run)
     if len(by_rank) == 1:
         return [[run] for run in runs]
-    longest, *others = sorted(by_rank.values(), key=lambda own: (-len(own), own[0].rank))
-    groups = [[run] for run in _in_order(longest)]
+    by_rank = {rank: _in_order(own) for rank, own in by_rank.items()}
+    lone = _lone_runs(runs)
+    by_rank[0] = [run for run in by_rank.get(0, ()) if run not in lone]
+    longest, *others = sorted(filter(None, by_rank.values()), key=lambda o: (-len(o), o[0].rank))
+    groups = [[run] for run in longest]
     for own in others:
         earliest = 0
-        for done, run in enumerate(_in_order(own)):
+        for done, run in enumerate(_in_order_of(longest, own)):
             latest = len(groups) - (len(own) - done)  # Leaves room for its later runs.
             if (place := _nearest_group(groups, run, earliest, latest)) is None:
                 place = earliest + sum(g[0].start_ns <= run.start_ns for g in groups[earliest:])
                 groups.insert(place, [])
             groups[place].append(run)
             earliest = place + 1
-    return groups
+    return groups + [[run] for run in lone]
+
+
+def _lone_runs(runs: Sequence[Run]) -> list[Run]:
+    """A process that ran by itself, such as an evaluation, is not the first of several ranks."""
+    sizes = {run: run.info.world_size or 1 for run in runs if run.has_start}
+    if max(sizes.values(), default=1) == 1:
+        return []
+    return [run for run, size in sizes.items() if size == 1 and run.rank == 0]
 
 
 def _in_order(runs: list[Run]) -> list[Run]:
@@ -106,11 +117,38 @@ def _in_order(runs: list[Run]) -> list[Run]:
     return [attempt.runs[0] for attempt in ordering.in_order([Attempt([run]) for run in runs])]
 
 
+def _in_order_of(leaders: list[Run], own: list[Run]) -> list[Run]:
+    """Ranks that moved between hosts can differ on the order. Their steps pair them up."""
+    for steps_of in (_first_and_last_step, _first_step):
+        wanted = [steps_of(run) for run in leaders]
+        if collections.Counter(wanted) == collections.Counter(map(steps_of, own)):
+            by_steps = collections.defaultdict(list)
+            for run in own:
+                by_steps[steps_of(run)].append(run)
+            return [by_steps[steps].pop(0) for steps in wanted]
+    return own
+
+
+def _first_and_last_step(run: Run) -> tuple[int | None, int | None]:
+    return _first_step(run), run.reports.last_step if run.reports and run.outcome else None
+
+
+def _first_step(run: Run) -> int | None:
+    return run.reports.lowest_step if run.reports else None
+
+
 def _nearest_group(groups: list[list[Run]], run: Run, earliest: int, latest: int) -> int | None:
     for end in (latest + 1, len(groups)):
         if places := [n for n in range(earliest, end) if _may_be_peers(groups[n][0], run)]:
-            return min(places, key=lambda n: abs(groups[n][0].start_ns - run.start_ns))
+            return min(places, key=lambda n: _distance(groups[n][0], run))
     return None
+
+
+def _distance(one: Run, other: Run) -> tuple[int, int]:
+    """Peers begin at the same step, unless they report at different paces."""
+    steps = {_first_step(one), _first_step(other)}
+    by_steps = 1 if None in steps else 0 if len(steps) == 1 else 2
+    return by_steps, abs(one.start_ns - other.start_ns)
 
 
 def _may_be_peers(one: Run, other: Run) -> bool:

@@ -11,6 +11,7 @@ HEARTBEAT_S = 10.0
 TRIAL_START = "otel_ml.trial.start"
 TRIAL_HEARTBEAT = "otel_ml.trial.heartbeat"
 TRIAL_END = "otel_ml.trial.end"
+TIMERS_PLACED = "otel_ml.timers.placed"
 
 Ending = Literal["finished", "stopped", "failed"]
 
@@ -75,6 +76,24 @@ class RunEnd(Event):
         """OTel's `exception.*` attributes."""
         said = self.body.get("error")
         return said if isinstance(said, Mapping) else None
+
+
+class TimersPlaced(Event):
+    """Gives the step of the timers that ended before their run's first report.
+
+    They are written at once, at step 0, but a resumed run's first step is another.
+    """
+
+    __slots__ = ()
+
+    @classmethod
+    def of(cls, origin: Origin, subject: RunKey, time_ns: int, step: int) -> "TimersPlaced":
+        return cls(origin, subject, time_ns, TIMERS_PLACED, {"step": step})
+
+    @property
+    def step(self) -> int:
+        said = self.body.get("step")
+        return said if isinstance(said, int) else 0
 
 
 class RunSpan(Span):

@@ -10,15 +10,20 @@ from otel_ml._model.attempts import Attempt
 
 # Steps overrule the clocks only between starts that are this close.
 MAX_SKEW_S = 3600
+_MAX_APART = 32  # In starts. It bounds the work for a trial that crashes again and again.
 
 
 def in_order(attempts: Sequence[Attempt]) -> list[Attempt]:
-    ordered = sorted(attempts, key=lambda attempt: (attempt.start_ns, attempt.runs[0].key.run))
+    ordered = sorted(attempts, key=_by_clock)
     if len(ordered) < 2:
         return ordered
     if len({attempt.runs[0].writer for attempt in ordered}) > 1:
         ordered = _after_what_they_continue(ordered)
     return _obeying(list(_known_orders(ordered)), ordered)
+
+
+def _by_clock(attempt: Attempt) -> tuple[int, int, str]:
+    return attempt.start_ns, attempt.runs[0].first_seq, attempt.runs[0].key.run
 
 
 def _known_orders(attempts: Sequence[Attempt]) -> Iterator[tuple[int, int]]:
@@ -65,16 +70,26 @@ def _after_what_they_continue(by_clock: list[Attempt]) -> list[Attempt]:
     ordered = by_clock.copy()
     for position, attempt in enumerate(by_clock):
         until_ns = attempt.start_ns + MAX_SKEW_S * 1e9
-        near = itertools.takewhile(lambda a: a.start_ns < until_ns, by_clock[position + 1 :])  # noqa: B023
-        earlier = [other for other in near if _came_before(other, attempt, by_clock[:position])]
+        earlier, is_resumed = [], False
+        for other in by_clock[position + 1 : position + 1 + _MAX_APART]:
+            if other.start_ns >= until_ns:
+                break
+            is_resumed = is_resumed or _resumes(other, attempt)
+            if _came_before(other, attempt, by_clock[:position], is_resumed=is_resumed):
+                earlier.append(other)
         if earlier and (last := max(map(ordered.index, earlier))) > ordered.index(attempt):
             ordered.remove(attempt)
             ordered.insert(last, attempt)
     return ordered
 
 
-def _came_before(other: Attempt, attempt: Attempt, before_both: Sequence[Attempt]) -> bool:
-    """Whether `other`, which is later by the clocks, was in truth the earlier one."""
+def _came_before(
+    other: Attempt, attempt: Attempt, before_both: Sequence[Attempt], *, is_resumed: bool
+) -> bool:
+    """Whether `other`, which is later by the clocks, was in truth the earlier one.
+
+    `is_resumed` says that `other`, or a start between the two, goes on from `attempt`.
+    """
     if other.runs[0].writer == attempt.runs[0].writer:
         return False
     # Attempts follow one another, so if they overlap then one of the clocks is wrong.
@@ -83,7 +98,7 @@ def _came_before(other: Attempt, attempt: Attempt, before_both: Sequence[Attempt
         return overlap or not any(_resumes(attempt, one) for one in before_both)
     broke_meanwhile = other.ending == "failed" and other.seen_ns < attempt.seen_ns
     on_other_host = other.runs[0].host != attempt.runs[0].host
-    return broke_meanwhile and on_other_host and not _resumes(other, attempt)
+    return broke_meanwhile and on_other_host and not is_resumed
 
 
 def _resumes(attempt: Attempt, other: Attempt) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from otel_ml._model.names import is_timer
 from otel_ml._model.records import Block
 
 # Enough to tell training from evaluation. They bound the summary of a run of any width.
@@ -42,6 +43,10 @@ class Reports:
             block.times_ns[0], block.time_ns, block.steps[-1], block.origin.writer, block.seq
         )
 
+    @property
+    def lowest_step(self) -> int:
+        return min((lowest for _, lowest, _ in self.shapes.values()), default=self.last_step)
+
     def add(self, block: Block) -> bool:
         """Returns whether the block shows new names, or that a name has more than one step."""
         steps, times, writer = block.steps, block.times_ns, block.origin.writer
@@ -72,6 +77,13 @@ class Reports:
         reports = cls(*state[:-1])
         reports.shapes = {tuple(names): known for names, known in state[-1]}
         return reports
+
+
+def has_only_early_timers(block: Block) -> bool:
+    """Such a block says nothing of the run's step: see `TimersPlaced`."""
+    if block.steps[-1] or any(block.steps):
+        return False
+    return all(is_timer(name) for table in block.tables for name in table.names)
 
 
 def extents(of_ranks: Iterable[Reports]) -> dict[str, Extent]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from otel_ml._model.life_cycle import Heartbeat, RunEnd, RunStart, error_text
 from otel_ml._model.records import Block, Record, RunKey
-from otel_ml._model.reports import Reports
+from otel_ml._model.reports import Reports, has_only_early_timers
 from otel_ml._model.run_info import RunInfo
 
 _NO_INFO = RunInfo()
@@ -99,6 +99,8 @@ class Run:
             began_ns = record.times_ns[0] if isinstance(record, Block) else time_ns
             self.start_ns = min(self.start_ns, began_ns)
         if isinstance(record, Block):
+            if has_only_early_timers(record):
+                return False
             self.reports = self.reports or Reports.starting_with(record)
             return self.reports.add(record)
         if isinstance(record, RunStart):

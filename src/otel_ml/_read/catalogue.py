@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from otel_ml._base.strict_json import strict
+from otel_ml._model.life_cycle import TimersPlaced
 from otel_ml._model.records import Record
 from otel_ml._model.tracker import Tracker
 
@@ -35,17 +36,21 @@ class Numbering(Generic[_Item]):
 
 class Catalogue:
     def __init__(self, state: dict[str, Any] | None = None) -> None:
-        state = state or {"streams": [], "names": [], "labels": ["{}"], "periods": [], "runs": []}
+        blank = {"streams": [], "names": [], "labels": ["{}"], "periods": [], "runs": []}
+        state = state or blank | {"timer_steps": []}
         self.streams = Numbering(Stream(*stream) for stream in state["streams"])
         self.names: Numbering[str] = Numbering(state["names"])
         self.labels: Numbering[str] = Numbering(state["labels"])
         # For each stream, the times of its first and last record.
         self.periods: list[tuple[int, int]] = [(first, last) for first, last in state["periods"]]
+        # By stream: the step of the timers that came before its first report, if that is not 0.
+        self.timer_steps: dict[int, int] = dict(state["timer_steps"])
         self.tracker = Tracker(state["runs"])
 
     def state(self) -> dict[str, Any]:
         lists = {name: getattr(self, name).items for name in ("streams", "names", "labels")}
-        return {**lists, "periods": self.periods, "runs": strict(self.tracker.state())}
+        lists |= {"periods": self.periods, "timer_steps": list(self.timer_steps.items())}
+        return {**lists, "runs": strict(self.tracker.state())}
 
     def note(self, record: Record) -> int:
         """Take in what a record says about its run, and return its stream's id."""
@@ -56,4 +61,6 @@ class Catalogue:
         first_ns, last_ns = self.periods[stream]
         self.periods[stream] = min(first_ns, time_ns), max(last_ns, time_ns)
         self.tracker.observe(record)
+        if isinstance(record, TimersPlaced):
+            self.timer_steps[stream] = record.step
         return stream

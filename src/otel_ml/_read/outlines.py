@@ -17,7 +17,7 @@ from otel_ml._read.readings import Readings, in_reported_order
 BUCKETS = 2048
 _KEPT_POINTS = 4_000_000  # 48 bytes each.
 _BATCH_POINTS = 2_000_000
-_PLACE = ("part", "offset", "count")
+_PLACE = ("part", "offset", "count", "first_step")
 
 
 class ChartRange(NamedTuple):
@@ -150,7 +150,7 @@ def _read_batch(batch: Sequence[Readings], wanted: _Wanted) -> Iterator[tuple[Re
 
 def _after(rows: Columns, skipped: int) -> Columns:
     skip = np.clip(skipped - series.starts_of(rows["count"]), 0, rows["count"])
-    rest = {"part": rows["part"], "offset": rows["offset"] + skip, "count": rows["count"] - skip}
+    rest = rows | {"offset": rows["offset"] + skip, "count": rows["count"] - skip}
     return take(rest, rest["count"] > 0)
 
 

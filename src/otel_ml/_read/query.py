@@ -20,10 +20,7 @@ from otel_ml._read.scope import Scope
 from otel_ml._read.store import Store
 from otel_ml._read.tables import TimedSpan
 
-__all__ = ["TABLES", "CurvePart", "Query", "TimedSpan"]
-
-
-TABLES = ("trials", "attempts", "metrics", "curves", "summary", "samples", "spans", "events")
+__all__ = ["CurvePart", "Query", "TimedSpan"]
 
 
 class CurvePart(NamedTuple):
@@ -39,7 +36,7 @@ class CurvePart(NamedTuple):
 class Query:
     """About one experiment, one trial or everything. Good until its reader reads on.
 
-    Each of TABLES is a method, which gives the Arrow table that `Archive` describes.
+    Each of `table_names.TABLES` is a method, which gives the Arrow table that `Archive` describes.
     """
 
     def __init__(self, store: Store, experiment: str | None, trial: str | None) -> None:
@@ -124,8 +121,8 @@ class Query:
         index = self._store.index("samples", self._scope.selected, names)
         return readings.of_each_series(self._store, "samples", index)
 
-    def spans_by_run(self) -> dict[str | None, list[TimedSpan]]:
-        """By run id, which is None for a span of no run."""
+    def spans_by_run(self) -> dict[tuple[str | None, str | None], list[TimedSpan]]:
+        """By trial and run id. A span may be of no run, or of neither."""
         return tables.timed_spans(self._scope)
 
     # Overviews

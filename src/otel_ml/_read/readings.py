@@ -62,8 +62,9 @@ class Readings:
 
     @property
     def key(self) -> tuple[object, ...]:
-        """The same for this series in every query."""
-        return self.stored.kind, self.name, self.stream, self._labels
+        """The same for this series in every query, for as long as its points only grow."""
+        first_step = self.stored.index_columns["first_step"][self.stored.rows[0]].item()
+        return self.stored.kind, self.name, self.stream, self._labels, first_step
 
     @property
     def attributes(self) -> Mapping[str, Any]:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from otel_ml._format.layout import Selection
-from otel_ml._read import arrow, series
+from otel_ml._read import arrow, early_timers, series
 from otel_ml._read.arrow import Array, Columns, concatenate, take
 from otel_ml._read.cache import Cache, StoredPart
 from otel_ml._read.catalogue import Catalogue
@@ -70,7 +70,7 @@ class Store:
             if names:
                 wanted &= np.isin(index["name"], ids)
             pieces.append({**take(index, wanted), "part": np.full(wanted.sum(), number)})
-        return concatenate(pieces)
+        return early_timers.place_in_index(concatenate(pieces), self.catalogue)
 
     def data(self, kind: Numeric, index: Columns) -> Columns:
         """The points of each row of `index`, one series after another. Rows are in part order."""
@@ -78,7 +78,9 @@ class Store:
         for number in dict.fromkeys(index["part"].tolist()):
             here = index["part"] == number
             pieces.append(parts[number].data(kind, index["offset"][here], index["count"][here]))
-        return concatenate(pieces) if pieces else series.no_data()
+        return (
+            early_timers.place_in_data(concatenate(pieces), index) if pieces else series.no_data()
+        )
 
     def table(self, kind: Textual, streams: Array) -> Any:
         whole = pa.concat_tables([part.table(kind) for part in self._parts])

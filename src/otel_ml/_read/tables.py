@@ -89,12 +89,12 @@ def spans(scope: Scope) -> Any:
     return arrow.from_arrays(columns | {name: table[name] for name in rest})
 
 
-def timed_spans(scope: Scope) -> dict[str | None, list[TimedSpan]]:
+def timed_spans(scope: Scope) -> dict[tuple[str | None, str | None], list[TimedSpan]]:
     table, found = scope.store.table("spans", scope.selected), collections.defaultdict(list)
     times = ((arrow.to_numpy(table[edge]) / 1e9).tolist() for edge in ("start", "end"))
     timed = map(TimedSpan, table["name"].to_pylist(), *times)
     for stream, span in zip(table["stream"].to_pylist(), timed, strict=True):
-        found[scope.streams[stream].run].append(span)
+        found[scope.streams[stream].trial, scope.streams[stream].run].append(span)
     return found
 
 

@@ -9,27 +9,45 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from otel_ml._base.errors import ConfigError
+from otel_ml._model.life_cycle import Ending
+from otel_ml._model.params import describe_error
 
 _STOP_CODES = (None, 0, 128 + signal.SIGINT, 128 + signal.SIGTERM)
+
+
+class Cause(NamedTuple):
+    """Why work did not come to its own end."""
+
+    status: Ending
+    error: Mapping[str, str] | None
+
+
+STOPPED = Cause("stopped", None)
+
+
+def cause_of(error: BaseException | None) -> Cause | None:
+    if error is None:
+        return None
+    return STOPPED if is_stop(error) else Cause("failed", describe_error(error))
 
 
 def is_stop(error: BaseException) -> bool:
     """Whether an exception means that somebody ended the work, rather than that it broke."""
     if isinstance(error, SystemExit):
-        return error.code in _STOP_CODES or _raised_by_signal_handler(error)
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        return error.code in _STOP_CODES or any(map(is_signal_handler, frames))
     pruned = getattr(sys.modules.get("optuna"), "TrialPruned", ())
     return isinstance(error, pruned) or not isinstance(error, Exception)
 
 
-def _raised_by_signal_handler(error: BaseException) -> bool:
+def is_signal_handler(frame: FrameType) -> bool:
     handlers = (signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT))
-    codes = {getattr(getattr(h, "func", h), "__code__", None) for h in handlers}
-    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+    return frame.f_code in {getattr(getattr(h, "func", h), "__code__", None) for h in handlers}
 
 
 def uncaught() -> BaseException | None:

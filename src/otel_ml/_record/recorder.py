@@ -10,7 +10,7 @@ from typing import Any
 
 from otel_ml._base.timing import begin_work, yield_gil
 from otel_ml._format.kinds import kind_of
-from otel_ml._model.life_cycle import RunEnd, RunStart, RunUpdate
+from otel_ml._model.life_cycle import RunEnd, RunStart, RunUpdate, TimersPlaced
 from otel_ml._model.records import Event, Record, RunKey
 from otel_ml._record.blocks import BlockBuilder
 from otel_ml._record.inbox import RECORD_WEIGHT, Report
@@ -26,7 +26,6 @@ SLICE_REPORTS = 128
 # Against a loop of pure Python, each pause costs the recorder 5 ms. Once a tick has taken this
 # long it stops pausing, or a burst would outrun it and a kill would lose more than promised.
 POLITE_S = 0.04
-EARLY_TIMERS = 1000
 
 
 class Recorder:
@@ -46,7 +45,7 @@ class Recorder:
         self._origin = writer.origin
         self._builder = BlockBuilder(self._origin, self._health)
         self._pipeline = Pipeline(self._origin, journal, self._health)
-        self._early: dict[RunKey, list[Report]] = {}
+        self._unplaced: set[RunKey] = set()  # Runs that have timers, and no report yet.
         self._flushes: collections.deque[threading.Event] = collections.deque()
         self._wake = threading.Event()
         self._stopping = False
@@ -93,9 +92,6 @@ class Recorder:
         self._each_tick()
         self._collect_from_devices()
         self._drain()
-        if awaited:
-            for subject in list(self._early):
-                self._release_timers(subject, 0)
         self._seal()
         self._pipeline.flush()
         self._journal.catch_up(now=awaited)
@@ -114,7 +110,7 @@ class Recorder:
                 self._take_reports(taken)
                 self._take_record(item)
                 continue
-            if self._early or item[2] is None:
+            if item[2] is None or (self._unplaced and item[0] in self._unplaced):
                 self._take_reports(taken)
                 self._place_timers(item)
             else:
@@ -138,7 +134,7 @@ class Recorder:
     def _take_record(self, record: Record) -> None:
         self._free(RECORD_WEIGHT)
         if isinstance(record, RunEnd) and record.subject:
-            self._release_timers(record.subject, 0)
+            self._unplaced.discard(record.subject)
             self._starts.pop(record.subject, None)
             if update := self._unwritten.pop(record.subject, None):
                 self._store(update)
@@ -151,19 +147,16 @@ class Recorder:
         self._write(record)
 
     def _place_timers(self, report: Report) -> None:
-        """Timers that end before a run's first report take its step: a resumed run is not at 0."""
-        subject, _, step, _, _ = report
-        if step is not None:
-            self._release_timers(subject, step)
-            self._builder.add(report)
-            return
-        self._early.setdefault(subject, []).append(report)
-        if len(self._early[subject]) >= EARLY_TIMERS:
-            self._release_timers(subject, 0)
-
-    def _release_timers(self, subject: RunKey, step: int) -> None:
-        for _, time_ns, _, group, values in self._early.pop(subject, ()):
-            self._builder.add((subject, time_ns, step, group, values))
+        """For a timer from before its run's first report, and for that report."""
+        subject, time_ns, step, group, values = report
+        if step is None:
+            self._unplaced.add(subject)
+        else:
+            self._unplaced.remove(subject)
+        if step:
+            self._seal()
+            self._write(TimersPlaced.of(self._origin, subject, time_ns, step))
+        self._builder.add((subject, time_ns, step or 0, group, values))
 
     def _collect_from_devices(self) -> None:
         """Move values that have arrived to the inbox, oldest first so that their order holds."""

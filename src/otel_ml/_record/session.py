@@ -135,6 +135,11 @@ class Session:
         delivered = self._shipping is None or self._shipping.flush(deadline)
         return recorded and delivered
 
+    def wait_for_disk(self, timeout_s: float) -> None:
+        """Until the inbox has been offered to the disk. It says nothing if time runs out."""
+        if self.is_open:
+            self._recorder.flush().wait(timeout_s)
+
     def destinations(self) -> DestinationStates:
         return self._shipping.status() if self._shipping else {}
 

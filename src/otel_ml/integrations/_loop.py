@@ -221,7 +221,7 @@ class Loop:
             options["trial"] = trial
         if rank != 0:
             options["trial"] = broadcast(options.get("trial"))
-        ctx = otel_ml.init(**options)
+        ctx = otel_ml.init(**options).__enter__()
         if rank == 0:
             broadcast(ctx.name)
         return ctx

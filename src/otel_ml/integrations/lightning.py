@@ -188,7 +188,10 @@ def _logged_step(trainer: Any) -> int:
 
 
 def _saved_step(checkpoint: Mapping[str, Any]) -> int:
-    """Like `_logged_step`. A checkpoint is saved before its last batch has been counted."""
+    """Like `_logged_step`. Within an epoch, Lightning saves before it counts the last batch."""
     global_step = checkpoint.get("global_step", 0)
-    saved = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.state_dict", {})
-    return int(min(global_step, saved.get("_batches_that_stepped", global_step) + 1))
+    saved = checkpoint.get("loops", {}).get("fit_loop", {})
+    counted = saved.get("epoch_loop.state_dict", {}).get("_batches_that_stepped", global_step)
+    epochs = saved.get("epoch_progress", {}).get("current", {})
+    is_within_epoch = epochs.get("started") != epochs.get("processed")
+    return int(min(global_step, counted + is_within_epoch))

@@ -14,12 +14,12 @@ STEP = "\0step"  # The name under which the attempt's highest step so far is giv
 class BlockColumns:
     """Does each piece of work on a block once, for all alarms. Its times never go back.
 
-    `top_step` is the attempt's highest step before this block.
+    `top_step` is the attempt's highest step before this block. Names in `left_out` give no points.
     """
 
-    def __init__(self, block: Block, top_step: int | None) -> None:
+    def __init__(self, block: Block, top_step: int | None, left_out: set[str]) -> None:
         self.times, self.steps = rising(block.times_ns.tolist()), block.steps.tolist()
-        self.rank, self._tables = block.subject.rank, block.tables
+        self.rank, self._tables, self._left_out = block.subject.rank, block.tables, left_out
         # Validation is often reported by epoch, between training steps.
         before = self.steps[0] if top_step is None else top_step
         self.top_steps = rising([before, *self.steps])[1:]
@@ -39,6 +39,7 @@ class BlockColumns:
 
     def points(self, names: set[str]) -> Iterator[tuple[int, str, float]]:
         """Row, name and value."""
+        names = names - self._left_out
         if STEP in names:
             yield from zip(itertools.count(), itertools.repeat(STEP), self.top_steps)
         for table in self._tables:

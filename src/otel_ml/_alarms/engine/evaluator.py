@@ -8,29 +8,30 @@ from dataclasses import dataclass, field
 from otel_ml._alarms.engine import terms, verdicts
 from otel_ml._alarms.engine.columns import BlockColumns
 from otel_ml._alarms.engine.monitor import Change, Monitor, Rule
-from otel_ml._alarms.engine.roster import WatchedTrial
+from otel_ml._alarms.engine.watched import Turn, WatchedTrial
 from otel_ml._alarms.language import expression, rules
 from otel_ml._alarms.language.expression import Compare, Number, Term
 from otel_ml._alarms.language.rules import Alarm
 from otel_ml._model import reblock
 from otel_ml._model.life_cycle import (
-    TRIAL_END,
-    TRIAL_HEARTBEAT,
-    TRIAL_START,
     Heartbeat,
     RunEnd,
     RunStart,
+    TimersPlaced,
 )
 from otel_ml._model.records import Block, Event, Record, RunKey, Sample, Samples
+from otel_ml._model.tracker import Tracker
 
 # How long a trial counts after its end or its last sign of life. Last month's crash must not
 # tear down today's cluster.
 REMEMBER_S = 3600
 MAX_ENDED = 5000
 _MAX_NAMES = 5000
+# A review takes time for each run. Past this many, only the first rank's news is reviewed at once.
+_EAGER_RUNS = 32
 
-# The kinds of record that alarms heed.
-WATCHED = (Block, Samples, RunStart, Heartbeat, RunEnd)
+# The kinds of record that alarms heed. The last keeps early timers in a block of their own.
+WATCHED = (Block, Samples, RunStart, Heartbeat, RunEnd, TimersPlaced)
 
 
 def silences_s(alarm: Alarm) -> list[float]:
@@ -61,6 +62,8 @@ class _WatchedExperiment:
     trials: dict[str, WatchedTrial] = field(default_factory=dict)
     running: dict[WatchedTrial, None] = field(default_factory=dict)
     ended: dict[WatchedTrial, None] = field(default_factory=dict)  # Oldest first.
+    # Trials whose review waits for `advance`, with the blocks of runs that it has yet to place.
+    unreviewed: dict[WatchedTrial, list[Block]] = field(default_factory=dict)
 
 
 class Evaluator:
@@ -71,6 +74,7 @@ class Evaluator:
 
     def __init__(self, alarms: Sequence[Alarm], pause: Callable[[], None] = lambda: None) -> None:
         self._rules, self._pause = [Rule(alarm) for alarm in alarms], pause
+        self._tracker = Tracker()
         self._experiments: dict[str, _WatchedExperiment] = {}
         self._changes: list[Change] = []
         self._patience = round(max(map(patience_s, alarms), default=0) * 1e9)
@@ -85,13 +89,16 @@ class Evaluator:
                 self._take_block(part)
         elif isinstance(record, Samples):
             self._take_samples(record)
-        elif isinstance(record, Event) and record.subject and record.subject.run:
+        elif isinstance(record, RunStart | Heartbeat | RunEnd) and record.subject:
             self._take_event(record, record.subject)
         return self._collect()
 
     def advance(self, now: int) -> list[Change]:
         """Nothing older than `now` is still to come, as far as the caller can tell."""
         for name, experiment in list(self._experiments.items()):
+            while experiment.unreviewed:
+                trial = next(iter(experiment.unreviewed))
+                self._review(experiment, trial, trial.seen)
             over = [trial for trial in experiment.running if now - trial.seen > self._patience]
             for trial in experiment.ended:
                 if now - (trial.ended or 0) <= REMEMBER_S * 10**9:
@@ -154,49 +161,64 @@ class Evaluator:
         return experiment
 
     def _take_event(self, event: Event, subject: RunKey) -> None:
-        if event.name not in (TRIAL_START, TRIAL_HEARTBEAT, TRIAL_END):
-            return
         experiment = self._experiment(event)
-        trial = experiment.trials.get(subject.trial)
-        if event.name == TRIAL_START:
-            self._admit(experiment, event, subject, event.time_ns)
-        elif trial and trial.knows(subject):
-            trial.seen = max(trial.seen, event.time_ns)
-            if event.name == TRIAL_END:
-                trial.close(subject)
-                self._end_if_over(experiment, trial, event.time_ns)
+        if subject.trial in experiment.trials or not isinstance(event, RunEnd):
+            self._track(experiment, event, event.time_ns)
 
-    def _admit(
-        self, experiment: _WatchedExperiment, record: Record, subject: RunKey, now: int
-    ) -> WatchedTrial:
-        blank = WatchedTrial(subject, record.origin.host, now)
-        trial = experiment.trials.setdefault(subject.trial, blank)
-        if trial.is_past(subject):
-            return trial
-        known = trial.knows(subject)
-        again = trial.admit(record, subject, record.body if isinstance(record, Event) else {})
-        if not known and not trial.is_past(subject) and trial.at_work:
-            trial.subject, trial.seen, trial.ended = subject, max(trial.seen, now), None
-            experiment.ended.pop(trial, None)
-            experiment.running[trial] = None
-            for monitor in experiment.monitors:
-                monitor.begin(trial, now, again=again)
-                # Often only the first rank reports.
-                if subject.rank == 0:
-                    monitor.expect(trial, now)
-        self._note_delegation(experiment, trial, now)
+    def _track(
+        self, experiment: _WatchedExperiment, record: Record, now: int
+    ) -> WatchedTrial | None:
+        """Give a record to the tracker, and follow what that changes. None if it is of no run."""
+        if (sighting := self._tracker.observe(record)) is None:
+            return None
+        subject = sighting.run.key
+        if (trial := experiment.trials.get(subject.trial)) is None:
+            trial = WatchedTrial(sighting.trial, subject, record.origin.host, now)
+            experiment.trials[trial.name], experiment.running[trial] = trial, None
+        # Reports cannot change a lone attempt.
+        is_routine = trial.has_one_start and trial.knows(subject)
+        if sighting.may_change_attempts and not (is_routine and isinstance(record, Block)):
+            if subject.rank and len(trial.story.runs) > _EAGER_RUNS:
+                experiment.unreviewed.setdefault(trial, [])
+            else:
+                self._review(experiment, trial, now)
+        if not trial.is_past(subject):
+            trial.seen = max(trial.seen, record.time_ns)
         return trial
 
-    def _end_if_over(self, experiment: _WatchedExperiment, trial: WatchedTrial, now: int) -> None:
-        if trial.ended is None and not trial.at_work:
+    def _review(self, experiment: _WatchedExperiment, trial: WatchedTrial, now: int) -> None:
+        was_at_work, known_first_ranks = trial.at_work, trial.first_rank_runs
+        turn = trial.review()
+        for monitor in experiment.monitors:
+            monitor.follow(trial, turn, now)
+        is_reopened = trial.at_work and not was_at_work and not turn
+        # Often only the first rank reports.
+        awaited = trial.first_rank_runs - (set() if is_reopened else known_first_ranks)
+        if trial.at_work:
+            trial.ended, experiment.running[trial] = None, None
+            experiment.ended.pop(trial, None)
+            for monitor in experiment.monitors:
+                if is_reopened:
+                    monitor.reopen(trial)
+                if turn or not was_at_work:
+                    monitor.begin(trial, now)
+                if awaited and turn is not Turn.BACK:
+                    monitor.expect(trial, now)
+        elif turn or trial.ended is None:
+            self._end(experiment, trial, now)
+        self._note_delegation(experiment, trial, now)
+        for block in experiment.unreviewed.pop(trial, ()):
+            self._judge(experiment, trial, block)
+        if len(experiment.ended) > MAX_ENDED:
+            self._forget(experiment, next(iter(experiment.ended)), now)
+
+    def _end(self, experiment: _WatchedExperiment, trial: WatchedTrial, now: int) -> None:
+        if trial.ended is None:
             trial.ended = now
             del experiment.running[trial]
             experiment.ended[trial] = None
-            for monitor in experiment.monitors:
-                monitor.end(trial, now)
-            self._note_delegation(experiment, trial, now)
-            if len(experiment.ended) > MAX_ENDED:
-                self._forget(experiment, next(iter(experiment.ended)), now)
+        for monitor in experiment.monitors:
+            monitor.end(trial, now)
 
     def _note_delegation(
         self, experiment: _WatchedExperiment, changed: WatchedTrial, now: int
@@ -211,6 +233,8 @@ class Evaluator:
         for monitor in experiment.monitors:
             monitor.forget(trial, now)
         del experiment.trials[trial.name]
+        self._tracker.forget(trial.story)
+        experiment.unreviewed.pop(trial, None)
         experiment.running.pop(trial, None)
         experiment.ended.pop(trial, None)
 
@@ -223,17 +247,26 @@ class Evaluator:
 
     def _take_block(self, block: Block) -> None:
         experiment, subject = self._experiment(block), block.subject
-        trial = experiment.trials.get(subject.trial)
-        if trial is None or not trial.knows(subject):  # Its start is lost, or still on its way.
-            trial = self._admit(experiment, block, subject, block.times_ns[0])
-        if trial.is_past(subject):
+        if (trial := self._track(experiment, block, block.times_ns[0])) is None:
             return
-        columns = BlockColumns(block, trial.top_step)
-        trial.subject, trial.host = subject, block.origin.host
-        trial.seen, trial.top_step = max(trial.seen, block.time_ns), columns.top_steps[-1]
-        for monitor in experiment.monitors:
-            monitor.take_block(trial, columns)
-            self._pause()
+        if trial in experiment.unreviewed and not trial.knows(subject):
+            experiment.unreviewed[trial].append(block)
+        else:
+            self._judge(experiment, trial, block)
+
+    def _judge(self, experiment: _WatchedExperiment, trial: WatchedTrial, block: Block) -> None:
+        for attempt, columns in trial.takers(block):
+            is_judged = attempt is trial.judged
+            if is_judged:
+                trial.subject, trial.host = block.subject, block.origin.host
+            for monitor in experiment.monitors:
+                monitor.take_block(trial, attempt, columns)
+                self._pause()
+            if is_judged:
+                self._take_names_and_readings(block, columns)
+
+    def _take_names_and_readings(self, block: Block, columns: BlockColumns) -> None:
+        subject = block.subject
         if len(self._heard) < len(self._named):
             for term in self._named - self._heard:
                 if columns.has(term.name or "") and terms.admits(term, {"rank": subject.rank}):

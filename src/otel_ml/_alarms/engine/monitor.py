@@ -1,6 +1,7 @@
 """One alarm over one experiment."""
 
 import collections
+import copy
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -8,11 +9,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from otel_ml._alarms.engine import terms, verdicts
-from otel_ml._alarms.engine.columns import BlockColumns
-from otel_ml._alarms.engine.roster import WatchedTrial
+from otel_ml._alarms.engine.columns import STEP, BlockColumns
 from otel_ml._alarms.engine.terms import AlarmScope, Best, Fixed, Nonfinite, TermState
 from otel_ml._alarms.engine.trigger import Trigger
 from otel_ml._alarms.engine.verdicts import FALSE, TRUE, UNKNOWN
+from otel_ml._alarms.engine.watched import Turn, WatchedAttempt, WatchedTrial
 from otel_ml._alarms.language import expression, rules
 from otel_ml._alarms.language.expression import Term, Trials
 from otel_ml._alarms.language.rules import Alarm
@@ -102,25 +103,38 @@ class Monitor:
         self, rule: Rule, experiment: str, emit: Callable[[Change], None], pause: Callable[[], None]
     ) -> None:
         self.rule, self._experiment, self._emit, self._pause = rule, experiment, emit, pause
-        self._cases: dict[WatchedTrial, _Case] = {}
+        self._cases: dict[WatchedTrial, _Case] = {}  # Of the judged attempts.
+        self._all_cases: dict[WatchedTrial, dict[WatchedAttempt, _Case]] = {}
         self._tallies = [_Votes(node) for node in rule.quantifiers]
         self._copies = {term: Fixed() for term in rule.terms if term.is_shared}
         self._shared = AlarmScope([terms.make(term) for term in self._copies])
         self._whole = self._case(None)
 
-    def begin(self, trial: WatchedTrial, now: int, *, again: bool) -> None:
-        if again and (old := self._cases.get(trial)):
-            self._clear(old, "restarted", now)
-            case = self._cases[trial] = self._case(trial)
-            for slot, state in enumerate(old.scope.states):
-                if isinstance(state, Best):
-                    case.scope.states[slot], state.resumed = state, True
-        elif trial not in self._cases:
-            self._cases[trial] = self._case(trial)
+    def follow(self, trial: WatchedTrial, turn: Turn | None, now: int) -> None:
+        """Catch up with a review of the trial. After a turn, `begin` or `end` follows."""
+        known, cases = self._all_cases.get(trial, {}), dict[WatchedAttempt, _Case]()
+        for attempt, training in trial.attempts.items():
+            before = cases[training] if training else None
+            cases[attempt] = known.get(attempt) or self._case_after(before, trial)
+            if attempt.lost_a_run and attempt.top_step is not None:
+                self._correct_step(cases[attempt].scope, attempt.top_step)
+        if turn:
+            old = self._cases[trial]
+            old.spent = old.spent or old.trigger.firing  # It must not act again on its next turn.
+            is_over = turn is Turn.BACK and not trial.at_work
+            self._clear(old, "ended" if is_over else "restarted", now)
+        self._all_cases[trial], self._cases[trial] = cases, cases[trial.judged]
+
+    def begin(self, trial: WatchedTrial, now: int) -> None:
+        """The trial is at work, for the first time or again."""
         case = self._cases[trial]
-        case.scope.ended = case.spent = False
+        case.scope.ended = False
         case.scope.now = max(case.scope.now, now)
         self._vote(case)
+
+    def reopen(self, trial: WatchedTrial) -> None:
+        """An attempt that had ended goes on, so it may fire anew."""
+        self._cases[trial].spent = False
 
     def expect(self, trial: WatchedTrial, since: int, *, delegating: bool = False) -> None:
         """A report is due from `since` on, unless the trial's process is busy with others."""
@@ -140,14 +154,21 @@ class Monitor:
         case = self._cases.pop(trial) if trial else self._whole
         self._clear(case, "ended" if case.scope.ended or not trial else "lost", now)
         if trial:
+            del self._all_cases[trial]
             for tally in self._tallies:
                 tally.vote(trial, None)
 
-    def take_block(self, trial: WatchedTrial, block: BlockColumns) -> None:
+    def take_block(self, trial: WatchedTrial, attempt: WatchedAttempt, block: BlockColumns) -> None:
+        if attempt is not trial.judged:
+            for _ in self._feed(self._all_cases[trial][attempt].scope, block):
+                pass  # Remember it, and judge nothing.
+            return
         case = self._cases[trial]
         scope, ended = case.scope, case.scope.ended
         scope.ended = False  # Values from a GPU can follow the end of their run.
-        self._walk(case, block)
+        case.spent = case.spent and ended
+        for time in self._feed(scope, block):
+            self._settle(case, time)
         if ended:
             self.end(trial, scope.now)
 
@@ -170,8 +191,8 @@ class Monitor:
     def advance(self, now: int) -> None:
         shared, rule = self._shared, self.rule
         shared.now = max(shared.now, now)
-        for copy, state in zip(self._copies.values(), shared.states, strict=True):
-            copy.full, copy.partial = state.value(shared), state.early(shared)
+        for fixed, state in zip(self._copies.values(), shared.states, strict=True):
+            fixed.full, fixed.partial = state.value(shared), state.early(shared)
         counted = rule.outlives_trial or bool(rule.quantifiers)
         cases = [case for case in self._cases.values() if counted or not case.scope.ended]
         # All vote first: a verdict on half of the new votes could be one that was never true.
@@ -200,8 +221,21 @@ class Monitor:
         own: list[TermState] = [self._copies.get(t) or terms.make(t) for t in self.rule.terms]
         return _Case(trial, Trigger(self.rule.alarm.for_s), AlarmScope([*own, *self._tallies]))
 
-    def _walk(self, case: _Case, block: BlockColumns) -> None:
-        scope, rank = case.scope, block.rank
+    def _case_after(self, before: _Case | None, trial: WatchedTrial) -> _Case:
+        case = self._case(trial)
+        for slot, state in enumerate(before.scope.states if before else ()):
+            if isinstance(state, Best):
+                case.scope.states[slot] = best = copy.copy(state)
+                best.resumed = True
+        return case
+
+    def _correct_step(self, scope: AlarmScope, step: int) -> None:
+        for term, state in zip(self.rule.terms, scope.states, strict=False):
+            if term.function == "step":
+                state.add(None, STEP, scope.now, step, step)
+
+    def _feed(self, scope: AlarmScope, block: BlockColumns) -> Iterator[int]:
+        """Take in one report at a time, and then give its time."""
         points: list[list[tuple[TermState, str, float]]] = [[] for _ in block.times]
         for state in scope.states:
             for row, name, value in block.points(state.names(block)):
@@ -209,9 +243,9 @@ class Monitor:
             self._pause()
         for time, step, row_points in zip(block.times, block.steps, points, strict=True):
             for state, name, value in row_points:
-                state.add(rank, name, time, step, value)
+                state.add(block.rank, name, time, step, value)
             _reported(scope, time, step)
-            self._settle(case, time)
+            yield time
             self._pause()
 
     def _settle(self, case: _Case, now: int) -> None:

@@ -42,7 +42,7 @@ _HEADER = f"""\
 """
 
 
-class _Query(NamedTuple):
+class _PromQL(NamedTuple):
     text: str
     by: str  # Its labels, or empty for a scalar.
 
@@ -111,7 +111,7 @@ class _PromQlBuilder:
         elif isinstance(node, Compare):
             text = self._with_labels(self._compare(node, verdict), by)
         elif isinstance(node, Trials):
-            text = self._with_labels(_Query(self._quantify(node, verdict), _EXPERIMENT), by)
+            text = self._with_labels(_PromQL(self._quantify(node, verdict), _EXPERIMENT), by)
         else:
             assert isinstance(node, Term)
             text = self._with_labels(self._nonfinite(node, verdict), by)
@@ -119,7 +119,7 @@ class _PromQlBuilder:
             raise NotTranslatable("its query would be too long. Split it")
         return text
 
-    def _with_labels(self, value: _Query, by: str) -> str:
+    def _with_labels(self, value: _PromQL, by: str) -> str:
         """Repeat an experiment's value for each of its trials, if `by` asks for trials."""
         if value.by == by:
             return value.text
@@ -135,7 +135,7 @@ class _PromQlBuilder:
         against = f"({self._running} unless {matching}) or {opposite}"
         return f"({some} unless count by (experiment) ({against}))"
 
-    def _compare(self, node: Compare, verdict: bool) -> _Query:
+    def _compare(self, node: Compare, verdict: bool) -> _PromQL:
         sign = node.operator if verdict else verdicts.OPPOSITE[node.operator]
         early = verdicts.early_sides(sign, node.left, node.right)
         left, right = self._number(node.left, early[0]), self._number(node.right, early[1])
@@ -144,28 +144,28 @@ class _PromQlBuilder:
         if sign != "!=":
             return _join(left, sign, right)
         below, above = _join(left, "<", right), _join(left, ">", right)  # NaN != x is true.
-        return _Query(f"({below.text} or {above.text})", below.by)
+        return _PromQL(f"({below.text} or {above.text})", below.by)
 
-    def _number(self, node: Node, early: bool = False) -> _Query:
+    def _number(self, node: Node, early: bool = False) -> _PromQL:
         """With `early`, a window has a value before it is full."""
         if not expression.terms(node):
             value = verdicts.constant(node)
             text = repr(value).removesuffix(".0").replace("inf", "Inf").replace("nan", "NaN")
-            return _Query(text if value >= 0 else f"({text})", "")
+            return _PromQL(text if value >= 0 else f"({text})", "")
         if isinstance(node, Unary):
             inner = self._number(node.operand)
-            return _Query(f"({node.operator}({inner.text}))", inner.by)
+            return _PromQL(f"({node.operator}({inner.text}))", inner.by)
         if isinstance(node, Arithmetic):
             left, right = self._number(node.left), self._number(node.right)
             if node.operator == "/" and right.by:
-                right = _Query(f"({right.text} != 0)", right.by)
+                right = _PromQL(f"({right.text} != 0)", right.by)
             elif node.operator == "/" and not verdicts.constant(node.right):
-                right = _Query("NaN", "")
+                right = _PromQL("NaN", "")
             return _join(left, node.operator, right)
         assert isinstance(node, Term)
         if node.is_sample:
             return self._sample(node, early)
-        return _Query(self._metric(node), _TRIAL)
+        return _PromQL(self._metric(node), _TRIAL)
 
     def _metric(self, term: Term) -> str:
         function = term.function
@@ -193,12 +193,12 @@ class _PromQlBuilder:
             "last() with for_s, or evaluate it in the job or in `otel-ml watch`"
         )
 
-    def _sample(self, term: Term, early: bool) -> _Query:
+    def _sample(self, term: Term, early: bool) -> _PromQL:
         by, function = _EXPERIMENT if term.is_shared else _TRIAL, term.function
         series = _selector(series_name(term.name or ""), term)
         if function == "last" and term.window_s is None:
             text = f"avg by ({by}) ({series} >= -Inf)"
-            return _Query(text if term.is_shared else f"({text} and {self._state})", by)
+            return _PromQL(text if term.is_shared else f"({text} and {self._state})", by)
         if function not in ("min", "max", "mean", "rate"):
             raise NotTranslatable(
                 f"{term} needs the time of each reading, which Prometheus is not told"
@@ -213,9 +213,9 @@ class _PromQlBuilder:
             text = f"{function} by ({by}) ({function}_over_time({series}[{window}]) and {series})"
             if not early:
                 text = f"({text} and on ({by}) ({series} and {before}))"
-        return _Query(text if term.is_shared else f"({text} and {self._running})", by)
+        return _PromQL(text if term.is_shared else f"({text} and {self._running})", by)
 
-    def _nonfinite(self, term: Term, verdict: bool) -> _Query:
+    def _nonfinite(self, term: Term, verdict: bool) -> _PromQL:
         if term.is_sample:
             raise NotTranslatable(f"{term} is about a sample, whose NaNs are not counted")
         name = {"name": term.name} if term.name else {}
@@ -227,7 +227,7 @@ class _PromQlBuilder:
             bad += f" or {count} > {earlier} or ({count} unless {earlier})"
         bad = f"count by ({_TRIAL}) ({bad})"
         text = bad if verdict else f"(count by ({_TRIAL}) ({series}) unless {bad})"
-        return _Query(f"({text} and {self._fresh} and {self._running})", _TRIAL)
+        return _PromQL(f"({text} and {self._fresh} and {self._running})", _TRIAL)
 
     def _highest(self, series: str) -> str:
         return f"max by ({_TRIAL}) ({self._current_or_last(series)})"
@@ -240,10 +240,10 @@ class _PromQlBuilder:
         return f"({series} or ({gone}))"
 
 
-def _join(left: _Query, sign: str, right: _Query) -> _Query:
+def _join(left: _PromQL, sign: str, right: _PromQL) -> _PromQL:
     if left.by and right.by and left.by != right.by:
         sign += f" on (experiment) group_{'left' if left.by == _TRIAL else 'right'} ()"
-    return _Query(f"({left.text} {sign} {right.text})", max(left.by, right.by, key=len))
+    return _PromQL(f"({left.text} {sign} {right.text})", max(left.by, right.by, key=len))
 
 
 def _selector(series: str, term: Term, **labels: str) -> str:

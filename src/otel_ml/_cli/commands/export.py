@@ -12,8 +12,8 @@ import typer
 from otel_ml._base.errors import ConfigError, Error
 from otel_ml._base.files import open_output
 from otel_ml._cli import common, metric_names, render
+from otel_ml._read.table_names import TABLES
 
-_TABLES = ("metrics", "curves", "summary", "samples", "spans", "events", "trials", "attempts")
 _FORMATS = ("csv", "jsonl", "parquet", "tensorboard")
 _SUFFIXES = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
 _WITH_METRICS = ("metrics", "curves", "summary", "samples")
@@ -40,7 +40,7 @@ def command(
         ),
     ] = None,
     table: Annotated[
-        str, typer.Option("--table", metavar="TABLE", help=f"{', '.join(_TABLES)}.")
+        str, typer.Option("--table", metavar="TABLE", help=f"{', '.join(TABLES)}.")
     ] = "metrics",
     experiment: common.ExperimentOption = None,
     trial: common.TrialOption = None,
@@ -49,8 +49,8 @@ def command(
     """Write a table as CSV, JSON lines or Parquet, or metrics for TensorBoard."""
     output = None if output == Path("-") else output
     file_format = _format(file_format, output)
-    if table not in _TABLES:
-        raise common.unknown("table", table, _TABLES)
+    if table not in TABLES:
+        raise common.unknown("table", table, TABLES)
     if metric and table not in _WITH_METRICS:
         raise ConfigError(f"--metric goes with --table {', '.join(_WITH_METRICS)}; not {table}.")
     if file_format == "parquet" and output is None and sys.stdout.isatty():

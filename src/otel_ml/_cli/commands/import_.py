@@ -189,7 +189,7 @@ def _progress() -> Iterator[Callable[[int, int], None]]:
 def _trials(importer: Importer) -> list[dict[str, Any]]:
     return [
         {"experiment": entry.merger.trial.experiment, "trial": entry.merger.trial.name}
-        | {"format": ", ".join(entry.kinds), "attempts": len(entry.merger.trial.attempts())}
+        | {"format": ", ".join(entry.kinds), "attempts": len(entry.merger.trial.story.attempts)}
         | {"metrics": entry.metrics, "values": entry.values, "new": entry.merger.added}
         | {"files": entry.files}
         for entry in importer.entries.values()

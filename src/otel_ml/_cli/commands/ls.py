@@ -51,10 +51,9 @@ def command(
             raise common.unknown("status", name, _STATUSES)
     opened = common.open_archive(archive)
     everything = sorted(common.select_trials(opened, experiment), key=lambda trial: trial["start"])
-    changes = opened._query(experiment, None, _changed_params)
+    summary, changes = opened._query(experiment, None, lambda q: (q.summary(), _changed_params(q)))
     for trial in everything:
         trial["changed_params"] = changes.get((trial["experiment"], trial["trial"]), {})
-    summary = opened.summary(experiment=experiment)
     known = set(summary["name"].unique().to_pylist())
     trials = [trial for trial in everything if not status or trial["status"] in status]
     listing = Listing(trials, summary, _modes(mode or (), known))

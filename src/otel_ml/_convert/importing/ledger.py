@@ -16,8 +16,11 @@ from otel_ml._base.errors import ArchiveError
 from otel_ml._convert.importing.points import IGNORED_FOR_RESTARTS, NO_TIME, Points
 from otel_ml._format import layout
 from otel_ml._format.segment import Position
-from otel_ml._model.life_cycle import TRIAL_END, TRIAL_START
-from otel_ml._model.records import Block, Event, Record, RunKey, Table
+from otel_ml._model.attempts import Attempt
+from otel_ml._model.life_cycle import RunEnd, RunStart
+from otel_ml._model.records import Block, Record, Table
+from otel_ml._model.runs import Run
+from otel_ml._model.trials import Trial
 from otel_ml._read.files import FileReader
 
 WRITER_PREFIX = "import-"
@@ -95,20 +98,18 @@ class ImportedFile:
 
 @dataclass(eq=False)
 class ImportedRun:
-    """A stretch of one source between restarts. Runs with one `launch` are one attempt."""
+    """A stretch of one source between restarts. `tracked` has its start, its info and its end."""
 
-    subject: RunKey
+    tracked: Run
     source: ImportedFile
-    launch: str
-    guest: bool
-    start_ns: int
-    last_ns: int = 0
-    host: str = ""
-    params: dict[str, Any] = field(default_factory=dict)
-    params_digest: str = ""
+    last_ns: int  # Of its last point. Heartbeats are from the time of the import.
     steps: dict[str, tuple[int, int]] = field(default_factory=dict)  # First and last, by name.
-    ending: tuple[int, str] | None = None
     has_span: bool = False
+
+    @property
+    def params_digest(self) -> str:
+        digest: str = self.tracked.info.source["params"]
+        return digest
 
     def note(self, block: Block) -> None:
         self.source.blocks.append(block)
@@ -128,18 +129,32 @@ class ImportedTrial:
     name: str
     home: str
     journal: Path
-    runs: list[ImportedRun] = field(default_factory=list)
+    runs: dict[str, ImportedRun] = field(default_factory=dict)  # By id.
+    story: Trial = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.story = Trial(self.experiment, self.name)
 
     @property
     def sources(self) -> list[ImportedFile]:
-        return list(dict.fromkeys(run.source for run in self.runs))
+        return list(dict.fromkeys(run.source for run in self.runs.values()))
 
-    def attempts(self) -> list[list[ImportedRun]]:
-        """In the order that the reader numbers them. Each begins with the run that made it."""
-        found = collections.defaultdict(list)
-        for run in self.runs:
-            found[run.launch].append(run)
-        return sorted(found.values(), key=lambda runs: runs[0].start_ns)
+    def runs_of(self, attempt: Attempt) -> list[ImportedRun]:
+        """The first is the run that made the attempt."""
+        return [self.runs[run.key.run] for run in attempt.everyone]
+
+    def observe(self, record: Record, source: ImportedFile | None = None) -> ImportedRun:
+        """Take in a record of its journal. A run's first record comes with its `source`."""
+        assert record.subject
+        tracked, _ = self.story.observe(record, record.subject)
+        if (run := self.runs.get(record.subject.run)) is None:
+            assert source
+            run = self.runs[record.subject.run] = ImportedRun(tracked, source, record.time_ns)
+            source.runs.append(run)
+        if isinstance(record, Block):
+            run.note(record)
+        run.has_span = run.has_span or isinstance(record, RunEnd)
+        return run
 
 
 @dataclass
@@ -194,33 +209,23 @@ class Ledger:
 
     def _load(self, journal: Path) -> None:
         account = self.accounts[journal] = JournalState(sizes=segment_sizes(journal))
-        runs: dict[str, ImportedRun] = {}
         sources: dict[str, ImportedFile] = {}
         trials: dict[str, ImportedTrial] = {}
         for record in _records(journal, account):
             account.seq = max(account.seq, record.seq + 1)
             if record.subject is None:
                 continue
-            run = runs.get(record.subject.run)
-            if isinstance(record, Event) and record.name == TRIAL_START:
-                facts, said = record.body, record.body["source"]
-                if run is None:
-                    name = record.subject.trial
-                    blank = ImportedTrial(record.origin.experiment, name, said["home"], journal)
-                    trial = trials.setdefault(name, blank)
-                    new = ImportedFile(said["id"], said["file"], said["process"])
-                    source = sources.setdefault(new.id, new)
-                    how = facts["launch"], facts["guest"], record.time_ns, record.time_ns
-                    run = runs[record.subject.run] = ImportedRun(record.subject, source, *how)
-                    source.runs.append(run)
-                    trial.runs.append(run)
-                run.host, run.params = facts["host"], facts.get("params") or {}
-                run.params_digest = said["params"]
-                run.ending = None if facts.get("reopened") else run.ending
-            elif run and isinstance(record, Block):
-                run.note(record)
-            elif run and isinstance(record, Event) and record.name == TRIAL_END:
-                run.ending, run.has_span = (record.time_ns, record.body["status"]), True
+            name = record.subject.trial
+            if isinstance(record, RunStart):
+                said = record.info.source
+                if name not in trials:
+                    trials[name] = ImportedTrial(
+                        record.origin.experiment, name, said["home"], journal
+                    )
+                new = ImportedFile(said["id"], said["file"], said["process"])
+                trials[name].observe(record, sources.setdefault(new.id, new))
+            elif name in trials and record.subject.run in trials[name].runs:
+                trials[name].observe(record)
         for trial in trials.values():
             self.add(trial)
             self._keys[trial] = [key for s in trial.sources for key in _keys_of(s, trial.name)]

@@ -11,10 +11,11 @@ from otel_ml._convert.importing.formats.registry import format_of
 from otel_ml._convert.importing.ledger import ImportedFile, ImportedRun, ImportedTrial
 from otel_ml._convert.importing.output import Output, digest
 from otel_ml._convert.importing.points import NO_TIME, Points
-from otel_ml._convert.importing.restarts import Stretch
+from otel_ml._convert.importing.restarts import PlaceInAttempt, Stretch
 from otel_ml._convert.importing.sidecars import LoggedFailure
 from otel_ml._model.params import clean, encodable
 from otel_ml._model.records import RunKey
+from otel_ml._model.run_info import RunInfo
 from otel_ml._record.intake import new_span_id
 
 _FAILED_AFTER_NS = 2 * 10**9  # Copying a folder shuffles the times of its files by a little.
@@ -74,26 +75,31 @@ class Merger:
         self.settle(live=live)
 
     def settle(self, *, live: bool) -> None:
-        """Give every run its ending, but leave the last attempt open if `live`."""
-        attempts, self.live = self.trial.attempts(), []
-        for number, runs in enumerate(attempts, 1):
-            is_last = number == len(attempts)
-            failure = self._failure if self._failure and self._failure.times >= number else None
-            status = "stopped" if not is_last else "failed" if failure else "finished"
-            error = failure.error if failure and is_last else None
-            if is_last and self._digest not in ("", runs[0].params_digest):
-                runs[0].params, runs[0].params_digest = self._params, self._digest
-                self._output.announce(self.trial, runs[0])
+        """Give every run its ending, but leave open, if `live`, those that nothing supersedes."""
+        self.live = []
+        if not self.trial.runs:
+            return
+        story = self.trial.story
+        training, trainings = story.training, 0
+        for start in story.starts:
+            runs, trainings = self.trial.runs_of(start), trainings + start.trains
+            is_recent = self._failure and self._failure.times >= trainings
+            failure = self._failure if is_recent and start is training else None
+            status = "stopped" if start.superseded else "failed" if failure else "finished"
+            if start is training and self._digest not in ("", runs[0].params_digest):
+                source = {**runs[0].tracked.info.source, "params": self._digest}
+                self._output.update(self.trial, runs[0], params=self._params, source=source)
             end_ns = max(run.last_ns for run in runs)
             for run in runs:
-                if is_last and live and not (self._done or failure):
+                outcome = run.tracked.outcome
+                if live and not (start.superseded or self._done or failure):
                     self._keep_open(run)
                 elif (
-                    run.ending is None
-                    or run.ending[0] < end_ns
-                    or status not in (run.ending[1], "finished")
+                    outcome is None
+                    or outcome.time_ns < end_ns
+                    or status not in (outcome.status, "finished")
                 ):
-                    self._output.end(self.trial, run, end_ns, status, error)
+                    self._output.end(self.trial, run, end_ns, status, failure and failure.error)
 
     def beat(self) -> None:
         for run in self.live:
@@ -101,8 +107,8 @@ class Merger:
 
     def _keep_open(self, run: ImportedRun) -> None:
         self.live.append(run)
-        if run.ending is not None:
-            self._output.announce(self.trial, run, reopened=True)
+        if run.tracked.outcome:
+            self._output.update(self.trial, run, reopened=True)
 
     def _recognise(self, log: Log, taken: set[ImportedFile]) -> tuple[ImportedFile, Sequence[int]]:
         if (before := self._merged.get(log.path)) and before[0] is log.points:
@@ -137,29 +143,34 @@ class Merger:
 
     def _has_outgrown(self, run: ImportedRun, stretch: Stretch) -> bool:
         """A file may join an attempt before it shows that it repeats that attempt's steps."""
-        if not run.guest:
+        if not run.tracked.info.is_worker:
             return False
         new = {name: step for name, step in stretch.first_steps.items() if name not in run.steps}
-        peers = (r for r in self.trial.runs if r.launch == run.launch and r is not run)
+        attempt = next(one for one in self.trial.story.starts if run.tracked in one.everyone)
+        peers = (peer for peer in self.trial.runs_of(attempt) if peer is not run)
         return any(restarts.clashes(peer, run.source, new) for peer in peers)
 
     def _start(
         self, log: Log, source: ImportedFile, stretch: Stretch, start_ns: int
     ) -> ImportedRun:
         # Attempts are numbered by their start, and these runs may all have the file's one time.
-        earlier = (run.start_ns + 1 for run in self.trial.runs if run.source.file == source.file)
-        start_ns = max(start_ns, max(earlier, default=0))
-        seat = restarts.find_placement(self.trial, source, stretch, start_ns)
-        launch, rank, guest = seat or (new_span_id(), 0, False)
-        subject = RunKey(self.trial.name, new_span_id(), rank)
-        host = encodable(log.points.host or format_of(log.name).writer_of(log.name)[0])
-        run = ImportedRun(subject, source, launch, guest, start_ns, start_ns, host)
-        if not guest:
-            run.params, run.params_digest = self._params, self._digest
-        source.runs.append(run)
-        self.trial.runs.append(run)
-        self._output.announce(self.trial, run)
-        return run
+        of_file = (run for run in self.trial.runs.values() if run.source.file == source.file)
+        before = max((run.tracked for run in of_file), key=lambda run: run.start_ns, default=None)
+        start_ns = max(start_ns, before.start_ns + 1 if before else 0)
+        place = restarts.find_place(self.trial, source, stretch, start_ns)
+        place = place or PlaceInAttempt(launch=new_span_id(), rank=0, is_worker=False)
+        about = {"id": source.id, "home": self.trial.home, "file": source.file}
+        about |= {"process": source.process, "params": "" if place.is_worker else self._digest}
+        info = RunInfo(
+            params={} if place.is_worker else self._params,
+            attributes={"imported_from": self.trial.home},
+            launch=place.launch,
+            host=encodable(log.points.host or format_of(log.name).writer_of(log.name)[0]),
+            is_worker=place.is_worker,
+            source=about,
+        )
+        key = RunKey(self.trial.name, new_span_id(), place.rank)
+        return self._output.start(self.trial, source, key, start_ns, info)
 
 
 def _time_near(points: Points, at: int) -> int | None:

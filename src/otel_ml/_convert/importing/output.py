@@ -15,6 +15,7 @@ from otel_ml._base.errors import Error
 from otel_ml._base.health import Health
 from otel_ml._convert.importing.ledger import (
     WRITER_PREFIX,
+    ImportedFile,
     ImportedRun,
     ImportedTrial,
     JournalState,
@@ -23,8 +24,14 @@ from otel_ml._convert.importing.ledger import (
 )
 from otel_ml._convert.importing.points import NO_TIME, Points
 from otel_ml._format import layout
-from otel_ml._model.life_cycle import TRIAL_END, TRIAL_HEARTBEAT, TRIAL_START
-from otel_ml._model.records import Event, Origin, Record, Span
+from otel_ml._model.life_cycle import (
+    Heartbeat,
+    RunEnd,
+    RunSpan,
+    RunStart,
+)
+from otel_ml._model.records import Origin, Record, RunKey
+from otel_ml._model.run_info import RunInfo
 from otel_ml._record.blocks import BlockBuilder
 from otel_ml._record.journal import Journal
 from otel_ml._record.pipeline import Pipeline, new_origin
@@ -63,14 +70,16 @@ class Output:
             )
         return self._own[experiment]
 
-    def announce(self, trial: ImportedTrial, run: ImportedRun, *, reopened: bool = False) -> None:
-        source = {"id": run.source.id, "home": trial.home, "file": run.source.file}
-        source |= {"process": run.source.process, "params": run.params_digest}
-        facts = {"params": run.params, "launch": run.launch, "guest": run.guest, "host": run.host}
-        facts |= {"attributes": {"imported_from": trial.home}, "source": source}
-        if reopened:
-            facts["reopened"], run.ending = True, None
-        self._event(trial, run, run.start_ns, TRIAL_START, facts)
+    def start(
+        self, trial: ImportedTrial, source: ImportedFile, key: RunKey, start_ns: int, info: RunInfo
+    ) -> ImportedRun:
+        return self._write(trial, RunStart.of(self._origin(trial), key, start_ns, info), source)
+
+    def update(self, trial: ImportedTrial, run: ImportedRun, **changes: Any) -> None:
+        """Change fields of its info. `reopened` holds only for the start event that it is in."""
+        tracked = run.tracked
+        info = tracked.info.changed(**{"reopened": False} | changes)
+        self._write(trial, RunStart.of(self._origin(trial), tracked.key, tracked.start_ns, info))
 
     def add(
         self,
@@ -81,18 +90,16 @@ class Output:
         now_ns: int,
     ) -> None:
         """`now_ns` is the time of the points that have none, until one comes that has."""
-        origin = self._writer(trial)[0]
-        builder = BlockBuilder(origin, self._health)
+        builder = BlockBuilder(self._origin(trial), self._health)
         for start in range(0, len(places), BLOCK_VALUES):
             for first, values in _rows(points, places[start : start + BLOCK_VALUES]):
                 now_ns = now_ns if points.times[first] == NO_TIME else points.times[first]
-                builder.add((run.subject, now_ns, points.steps[first], None, values))
+                builder.add((run.tracked.key, now_ns, points.steps[first], None, values))
             for block in builder.seal():
                 self._write(trial, block)
-                run.note(block)
 
     def beat(self, trial: ImportedTrial, run: ImportedRun) -> None:
-        self._event(trial, run, time.time_ns(), TRIAL_HEARTBEAT, {})
+        self._write(trial, Heartbeat.of(self._origin(trial), run.tracked.key, time.time_ns()))
 
     def end(
         self,
@@ -103,14 +110,26 @@ class Output:
         error: Mapping[str, str] | None,
     ) -> None:
         reason = "restarted" if status == "stopped" else None
-        body = {"status": status, "reason": reason, "error": error}
-        self._event(trial, run, end_ns, TRIAL_END, body)
+        origin, key = self._origin(trial), run.tracked.key
         # A span cannot be amended, so a run that grows keeps its first.
-        if not (run.has_span or run.guest):
-            ids = "trial", digest(trial.journal.name, 32), run.subject.run, None
-            details = run.start_ns, end_ns, {"otel_ml.status": status}, error
-            self._write(trial, Span(self._writer(trial)[0], run.subject, *ids, *details))
-        run.ending, run.has_span = (end_ns, status), True
+        needs_span = not (run.has_span or run.tracked.info.is_worker)
+        self._write(
+            trial, RunEnd.of(origin, key, end_ns, status=status, reason=reason, error=error)
+        )
+        if needs_span:
+            span = RunSpan(
+                origin=origin,
+                subject=key,
+                name="trial",
+                trace_id=digest(trial.journal.name, 32),
+                span_id=key.run,
+                parent_id=None,
+                start_ns=run.tracked.start_ns,
+                end_ns=end_ns,
+                attributes={"otel_ml.status": status},
+                error=error,
+            )
+            self._write(trial, span)
 
     def flush(self) -> None:
         for _, pipeline in self._open.values():
@@ -121,14 +140,15 @@ class Output:
         self._open = {}
         self._closing.close()
 
-    def _event(
-        self, trial: ImportedTrial, run: ImportedRun, at_ns: int, name: str, body: dict[str, Any]
-    ) -> None:
-        self._write(trial, Event(self._writer(trial)[0], run.subject, at_ns, name, body))
+    def _origin(self, trial: ImportedTrial) -> Origin:
+        return self._writer(trial)[0]
 
-    def _write(self, trial: ImportedTrial, record: Record) -> None:
+    def _write(
+        self, trial: ImportedTrial, record: Record, source: ImportedFile | None = None
+    ) -> ImportedRun:
         self._writer(trial)[1].write(record)
         self._check()
+        return trial.observe(record, source)
 
     def _check(self) -> None:
         # To go on would leave a hole, and the next import could only add to the end.

@@ -17,12 +17,12 @@ class Stretch(NamedTuple):
     first_steps: dict[str, int]
 
 
-class Placement(NamedTuple):
+class PlaceInAttempt(NamedTuple):
     """A place in an attempt that exists."""
 
-    launch: str
+    launch: str | None
     rank: int
-    guest: bool
+    is_worker: bool
 
 
 def stretches(points: Points, fresh: Sequence[int], held: Collection[str]) -> Iterator[Stretch]:
@@ -102,19 +102,20 @@ def clashes(run: ImportedRun, source: ImportedFile, first_steps: Mapping[str, in
     return any(others or first_steps[name] <= run.steps[name][1] for name in shared)
 
 
-def find_placement(
+def find_place(
     trial: ImportedTrial, source: ImportedFile, stretch: Stretch, start_ns: int
-) -> Placement | None:
+) -> PlaceInAttempt | None:
     """Where a new run belongs, or None if it is a new attempt."""
-    attempts = trial.attempts()
-    before = sum(runs[0].start_ns <= start_ns - _SKEW_NS for runs in attempts)
-    near = sum(runs[0].start_ns <= start_ns + _LAUNCH_NS for runs in attempts)
-    for runs in attempts[max(0, before - 1) : max(1, near)]:
-        rivals = [run for run in runs if clashes(run, source, stretch.first_steps)]
+    starts = trial.story.starts if trial.runs else []
+    before = sum(start.start_ns <= start_ns - _SKEW_NS for start in starts)
+    near = sum(start.start_ns <= start_ns + _LAUNCH_NS for start in starts)
+    for start in starts[max(0, before - 1) : max(1, near)]:
+        launch = start.runs[0].info.launch
+        rivals = [run for run in trial.runs_of(start) if clashes(run, source, stretch.first_steps)]
         if not rivals:
-            return Placement(runs[0].launch, 0, guest=True)
+            return PlaceInAttempt(launch, rank=0, is_worker=True)
         if all(_is_peer(run, source, stretch, start_ns) for run in rivals):
-            return Placement(runs[0].launch, max(run.subject.rank for run in runs) + 1, guest=False)
+            return PlaceInAttempt(launch, rank=max(start.ranks) + 1, is_worker=False)
     return None
 
 
@@ -123,5 +124,5 @@ def _is_peer(run: ImportedRun, source: ImportedFile, stretch: Stretch, start_ns:
     if not (source.process and run.source.process) or source.process == run.source.process:
         return False
     shared = (stretch.first_steps.keys() & run.steps.keys()) - IGNORED_FOR_RESTARTS
-    together = abs(start_ns - run.start_ns) < _LAUNCH_NS and start_ns < run.last_ns
+    together = abs(start_ns - run.tracked.start_ns) < _LAUNCH_NS and start_ns < run.last_ns
     return together and all(stretch.first_steps[name] == run.steps[name][0] for name in shared)
