@@ -140,6 +140,14 @@ def test_the_first_rank_to_go_comes_first(script, killed):
         assert the_trial()["error"] == "ValueError: a bad shard"
         assert shown.index("in load_batch") < shown.index("Connection closed")
 
+    train(range(3))  # The cause is still first once a restart has ended well.
+    shown = " ".join(run("show", "a").out.split())
+    failures = run("show", "a", "--json").json()["failures"]
+
+    assert the_trial()["status"] == "finished"
+    assert [(one["attempt"], one["rank"]) for one in failures] == [(1, 1), (1, 0)]
+    assert shown.index("1 1 lost" if killed else "a bad shard") < shown.index("Connection closed")
+
 
 def test_the_trial_exists_when_init_returns(script):
     job = script("""

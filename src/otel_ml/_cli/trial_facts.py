@@ -52,11 +52,21 @@ def gather(archive: Archive, trial: Row, patterns: Sequence[str] | None) -> Row:
 
 
 def _failures(query: Query) -> list[Row]:
-    """The ranks of the last attempt that raised or vanished, beginning with the first to go."""
+    """Each attempt's ranks that raised or vanished, beginning with the first to go.
+
+    The attempt that gives the trial its status comes before the others.
+    """
     return [
-        {"rank": run.rank, "host": run.host, "error": run.error, "traceback": run.traceback}
+        {
+            "attempt": attempt.number,
+            "rank": run.rank,
+            "host": run.host,
+            "error": run.error,
+            "traceback": run.traceback,
+        }
         for trial in query.listed_trials
-        for run in failures.in_order(trial.leading, query.now)
+        for attempt in dict.fromkeys([trial.leading, *trial.attempts])
+        for run in failures.in_order(attempt, query.now)
     ]
 
 

@@ -30,7 +30,7 @@ def print_page(out: Console, archive: Archive, facts: Row, *, all_metrics: bool)
         _params(facts["params"], out.width),
         _curves(archive, facts, out.width, all_metrics),
         _metrics(facts["metrics"], all_metrics),
-        _attempts(facts["attempts"]),
+        _attempts(facts["attempts"], facts["failures"]),
         _gpus(facts["gpus"]),
         _checkpoints(facts["checkpoints"]),
         _health(facts["health"]),
@@ -134,10 +134,15 @@ def _metrics(metrics: dict[str, Row], all_metrics: bool) -> Iterator[Text]:
     yield from _more(len(metrics), len(shown), "more metric", "--metric or --json")
 
 
-def _attempts(ranks: Sequence[Row]) -> Iterator[Text]:
+def _attempts(ranks: Sequence[Row], failures: Sequence[Row]) -> Iterator[Text]:
     """The headline says all about a lone attempt whose ranks agree."""
+    places = {(row["attempt"], row["rank"]): place for place, row in enumerate(failures)}
+
+    def first_to_go_first(row: Row) -> tuple[int, int]:
+        return row["attempt"], places.get((row["attempt"], row["rank"]), len(failures))
+
     groups: dict[tuple[int, str, str | None], list[Row]] = {}
-    for row in ranks:
+    for row in sorted(ranks, key=first_to_go_first):
         groups.setdefault((row["attempt"], row["status"], row["error"]), []).append(row)
     if len(groups) < 2:
         return
