@@ -279,6 +279,21 @@ def test_replay_shows_when_rules_would_have_fired(rules, past, tmp_path, monkeyp
     assert sorted(tmp_path.rglob("*")) == before
 
 
+def test_a_spike_of_one_step_on_every_rank_is_seen_at_that_step(rules):
+    steps = list(range(1000))
+    for rank in range(8):
+        with contextlib.closing(Process("data", "exp")) as job:
+            job.start("t", 0, rank, launch="job", world_size=8)
+            times = [1 + step / 100 + rank / 100_000 for step in steps]
+            job.series("loss", steps, times, [12 if step == 550 else 1 for step in steps])
+            job.end(12)
+    rules(spike='last("loss") > 10')
+
+    rows = terminal.run("watch", "data", "--rules", "rules.toml", "--replay", "--json").json()
+
+    assert [(row["state"], row["step"]) for row in rows] == [("firing", 550), ("cleared", 551)]
+
+
 def test_replay_of_an_unknown_experiment_names_the_known_ones(rules, past):
     rules(nan="nonfinite()")
     replay = ("watch", "data", "--rules", "rules.toml", "--replay")

@@ -2,6 +2,7 @@
 
 import collections
 import heapq
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from otel_ml._alarms.engine.evaluator import Evaluator, silences_s
@@ -38,6 +39,9 @@ class ArchivePlayer:
         self._source, self._experiment, self._spy = source, experiment, spy
         self._tick = round(_tick_s(alarms) * 1e9)
         self._clock = self._heard = 0
+        self._with_ranks: set[tuple[str, str]] = set()  # Trials in which several ranks report.
+        self._due: list[tuple[int, int, Record]] = []  # A heap, by time and then by arrival.
+        self._arrivals = itertools.count()
 
     def changes(self, until: int) -> Iterator[Change]:
         """Go on to the time `until`. Raises ArchiveError, after which it can be called again."""
@@ -57,16 +61,32 @@ class ArchivePlayer:
                 if record is not None and time > until:
                     self.held.append((time, record))
                 elif record is not None:
-                    yield from self._pass_time(time)
-                    self._heard = max(self._heard, time)
-                    yield from self.evaluator.observe(record)
+                    self._schedule(time, record)
+                    yield from self._play(time)
         finally:
             # The feed gives each record once, so what it has given must outlive a failure.
             self.held += [timed for queue in (*queues, held) for timed in queue]
             self.held.sort(key=_order)
+        yield from self._play(until)
         yield from self._pass_time(until)
         self._clock = max(self._clock, until)
         yield from self.evaluator.advance(until)
+
+    def _schedule(self, time: int, record: Record) -> None:
+        """Ranks take turns report by report, or a mean over them would mix different steps."""
+        parts: Iterable[Record] = [record]
+        if isinstance(record, Block) and _trial(record) in self._with_ranks:
+            parts = reblock.pieces(record, 0)
+        for part in parts:
+            time = max(time, _start(part))
+            heapq.heappush(self._due, (time, next(self._arrivals), part))
+
+    def _play(self, until: int) -> Iterator[Change]:
+        while self._due and self._due[0][0] <= until:
+            time, _, record = heapq.heappop(self._due)
+            yield from self._pass_time(time)
+            self._heard = max(self._heard, time)
+            yield from self.evaluator.observe(record)
 
     def _stream(
         self, entries: list[Entry], queue: collections.deque[_Timed], lazy: bool
@@ -88,6 +108,8 @@ class ArchivePlayer:
             return ()
         self.experiments.add(record.origin.experiment)
         self._spy(record)
+        if isinstance(record, Block) and record.subject.rank:
+            self._with_ranks.add(_trial(record))
         parts = reblock.pieces(record, self._tick) if isinstance(record, Block) else [record]
         return ((_start(part), part) for part in parts)
 
@@ -101,6 +123,10 @@ class ArchivePlayer:
 
 def _start(record: Record) -> int:
     return record.times_ns[0] if isinstance(record, Block) else record.time_ns
+
+
+def _trial(block: Block) -> tuple[str, str]:
+    return block.origin.experiment, block.subject.trial
 
 
 def _order(timed: _Timed) -> tuple[int, int]:
