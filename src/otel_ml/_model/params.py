@@ -1,21 +1,29 @@
 """Parameters and attributes, copied into a form that OTLP can hold and that has no secrets."""
 
-import argparse
-import dataclasses
 import enum
 import numbers
+import re
 import traceback
-import types
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Sequence, Set
+from decimal import Decimal
 from typing import Any
 
 from otel_ml._base import limits
 from otel_ml._base.errors import ConfigError
+from otel_ml._base.health import log
 from otel_ml._base.secrets import REDACTED, is_secret, scrub
+from otel_ml._model import configs
 
 TOO_LARGE = "[too large]"
 # Each level is three nested protobuf messages, and parsers stop at 100.
 _DEPTH = 24
+# It differs at every start, and would make equal parameters look changed.
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_NAMED_KEYS = 5
+_TOO_MUCH = (
+    f"params may take at most {limits.PARAMS_BYTES >> 20} MiB. "
+    "Leave out data and weights, or give their paths."
+)
 
 
 def encodable(text: str) -> str:
@@ -34,39 +42,41 @@ def check_name(what: str, name: object) -> str:
     return encodable(str(name))
 
 
-def as_mapping(source: object) -> Mapping[Any, Any] | None:
-    if isinstance(source, Mapping):
-        return source
-    if isinstance(source, argparse.Namespace | types.SimpleNamespace):
-        return vars(source)
-    if isinstance(source, tuple) and hasattr(source, "_fields"):
-        return dict(zip(source._fields, source, strict=False))
-    if dataclasses.is_dataclass(source) and not isinstance(source, type):
-        return {field.name: getattr(source, field.name) for field in dataclasses.fields(source)}
-    return None
-
-
 def clean(source: object) -> dict[str, Any]:
-    """A deep copy of a mapping. Never raises: what is too large or unreadable becomes a marker."""
-    copy = _Copier().copy(source or {}, 0) if as_mapping(source) is not None else {}
-    return copy if isinstance(copy, dict) else {}
+    """A deep copy of a config. Never raises: what is too large or unreadable becomes a marker."""
+    return _Copier().copy_config(source) or {}
+
+
+def copy_params(params: object, warn: Callable[[str], None]) -> dict[str, Any]:
+    """Like `clean`, and names what it could not keep."""
+    copier = _Copier()
+    copy = copier.copy_config(params)
+    if copy is None:
+        warn(_not_a_config(params))
+    elif copier.room < 0:
+        warn(f"{_TOO_MUCH} What came after that is left out.")
+    for line in copier.losses():
+        warn(line)
+    return copy or {}
 
 
 def check_params(params: object) -> dict[str, Any]:
-    """Like `clean`, for set-up, where a mistake is better refused than marked."""
-    if params is not None and as_mapping(params) is None:
-        raise ConfigError(
-            f"params must be a dict, a dataclass or an argparse.Namespace, not "
-            f"{type(params).__name__}. For other objects, pass vars(params)."
-        )
+    """Like `copy_params`, for set-up, where a mistake is better refused than marked."""
     copier = _Copier()
-    copy = copier.copy(params or {}, 0)
-    if copier.room < 0 or not isinstance(copy, dict):
-        raise ConfigError(
-            f"params must be readable and take at most {limits.PARAMS_BYTES >> 20} MiB. "
-            "Leave out data and weights, or give their paths."
-        )
+    if (copy := copier.copy_config(params)) is None:
+        raise ConfigError(_not_a_config(params))
+    if copier.room < 0:
+        raise ConfigError(_TOO_MUCH)
+    for line in copier.losses():
+        log.warning("otel_ml: %s", line)
     return copy
+
+
+def _not_a_config(params: object) -> str:
+    return (
+        f"params must be a dict or a config object, and no settings could be read from this "
+        f'{type(params).__name__}. Pass them by name, as in {{"lr": 0.1}}.'
+    )
 
 
 def describe_error(error: BaseException) -> dict[str, str]:
@@ -88,17 +98,47 @@ def _text(text: str) -> str:
 
 
 class _Copier:
-    def __init__(self) -> None:
-        self.room = limits.PARAMS_BYTES
+    def __init__(self, room: int = limits.PARAMS_BYTES) -> None:
+        self.room = room
+        self._path: list[str] = []
+        self._lost: dict[str, list[str]] = {}  # The keys, by what to say about them.
+
+    def copy_config(self, source: Any) -> dict[str, Any] | None:
+        """None if it is no config."""
+        if source is None:
+            return {}
+        try:
+            entries = configs.entries_of_config(source)
+            return None if entries is None else self._mapping(entries, 1)
+        except Exception:
+            return None
+
+    def losses(self) -> list[str]:
+        lines = []
+        for advice, keys in self._lost.items():
+            more = f" and {len(keys) - _NAMED_KEYS} more" if len(keys) > _NAMED_KEYS else ""
+            named = ", ".join(f"{key!r:.200}" for key in keys[:_NAMED_KEYS])
+            lines.append(f"Of the parameters, {named}{more} {advice}.")
+        return lines
 
     def copy(self, value: Any, depth: int) -> Any:
         self.room -= 8
-        if self.room < 0 or depth > _DEPTH:
+        if self.room < 0:
             return TOO_LARGE
+        if depth > _DEPTH:
+            return self._lose(TOO_LARGE, f"cannot be kept: they nest at most {_DEPTH} deep")
         try:
+            if isinstance(value, configs.Unreadable):
+                raise value.error
             return self._convert(value, depth + 1)
-        except Exception:
-            return f"[{type(value).__name__}]"
+        except Exception as error:
+            kind = type(error).__name__
+            advice = f"could not be read ({kind}). Once it can be, pass it to set_params()"
+            return self._lose(f"[{kind}]", advice)
+
+    def _lose(self, marker: str, advice: str) -> str:
+        self._lost.setdefault(advice, []).append(".".join(self._path))
+        return marker
 
     def _convert(self, value: Any, depth: int) -> Any:
         if value is None or isinstance(value, bool):
@@ -108,36 +148,67 @@ class _Copier:
         if isinstance(value, str):
             self.room -= len(value)
             return TOO_LARGE if self.room < 0 else _text(str(value))
-        if isinstance(value, numbers.Integral):
+        if isinstance(value, numbers.Integral) and hasattr(value, "__index__"):
             return int(value) if int(value) in limits.STEP_RANGE else str(value)
-        if isinstance(value, numbers.Real):
+        if isinstance(value, numbers.Real | Decimal) and not isinstance(value, numbers.Integral):
             return float(value)
-        if (mapping := as_mapping(value)) is not None:
-            return dict(self._items(mapping, depth))
+        if (entries := configs.entries(value)) is not None:
+            return self._mapping(entries, depth)
         if isinstance(value, Sequence | Set) and not isinstance(value, bytes | bytearray):
             return self._list(value, depth)
-        if hasattr(value, "shape") and hasattr(value, "tolist"):
-            # Reading a tensor on an accelerator would wait for it.
-            on_host = "cpu" in str(getattr(value, "device", "cpu")).lower()
-            if on_host and sum(value.shape) <= 100 and len(value.shape) < 3:
-                return self.copy(value.tolist(), depth)
-            return f"[{type(value).__name__} of shape {tuple(value.shape)}]"
-        return self.copy(str(value)[: limits.TEXT_CHARS], depth)
+        if configs.is_config(value) and (inner := self._inner_config(value, depth)) is not None:
+            return inner
+        if not isinstance(value, type) and hasattr(value, "shape") and hasattr(value, "tolist"):
+            return self._array(value, depth)
+        return self.copy(_ADDRESS.sub("", str(value)[: limits.TEXT_CHARS]), depth)
 
-    def _items(self, mapping: Mapping[Any, Any], depth: int) -> Any:
-        for key, value in mapping.items():
+    def _inner_config(self, value: Any, depth: int) -> dict[str, Any] | None:
+        """None if it is larger than its text may be, so that it cannot crowd out the rest."""
+        room = min(self.room, limits.TEXT_CHARS)
+        inner = _Copier(room)
+        inner._path = self._path
+        if (entries := configs.entries_of_config(value)) is None:
+            return None
+        copy = inner._mapping(entries, depth)
+        if inner.room < 0:
+            return None
+        self.room -= room - inner.room
+        for advice, keys in inner._lost.items():
+            self._lost.setdefault(advice, []).extend(keys)
+        return copy
+
+    def _array(self, value: Any, depth: int) -> Any:
+        marker = f"[{type(value).__name__} of shape {tuple(value.shape)}]"
+        # Reading a tensor on an accelerator would wait for it, and a distributed one for its peers.
+        if "cpu" not in str(getattr(value, "device", "cpu")).lower() or hasattr(
+            value, "placements"
+        ):
+            return self._lose(marker, "cannot be read without waiting. Pass its tolist()")
+        if sum(value.shape) > 100 or len(value.shape) > 2:
+            return self._lose(marker, "is a large array, and only its shape is kept")
+        return self.copy(value.tolist(), depth)
+
+    def _mapping(self, entries: configs.Entries, depth: int) -> dict[str, Any]:
+        copies = {}
+        for key, value in entries:
             name = encodable(str(key)[: limits.NAME_CHARS])
             self.room -= len(name)
-            yield name, REDACTED if is_secret(name, value) else self.copy(value, depth)
+            self._path.append(name)
+            try:
+                copies[name] = REDACTED if is_secret(name, value) else self.copy(value, depth)
+            finally:
+                self._path.pop()
             if self.room < 0:
-                return
+                break
+        return copies
 
     def _list(self, values: Any, depth: int) -> list[Any]:
         copies: list[Any] = []
-        for value in values:
+        for value in configs.elements(values):
             flag = copies[-1] if copies and isinstance(copies[-1], str) else ""
             secret = flag.startswith("--") and "=" not in flag and is_secret(flag, value)
             copies.append(REDACTED if secret else self.copy(value, depth))
             if self.room < 0:
                 break
-        return copies
+        # A set's order differs from one start to the next.
+        return sorted(copies, key=str) if isinstance(values, set | frozenset) else copies
