@@ -73,6 +73,55 @@ def test_every_real_type_is_exact_and_the_rest_is_skipped_with_one_warning(caplo
     assert all(caplog.text.count(f"Skipped {name!r}") == 1 for name in skipped)
 
 
+def test_float_tensors_variables_and_masks_are_read_as_their_numbers(recwarn):
+    import keras
+
+    hidden = torch.masked.masked_tensor(torch.tensor([3.0]), torch.tensor([False]))
+    shown = torch.masked.masked_tensor(torch.tensor([3.0, 5.0]), torch.tensor([False, True]))
+    with otel_ml.init(strict=True) as ctx:
+        ctx.report(
+            {"x": keras.Variable(0.5)}, step=keras.Variable(4, dtype="int32", trainable=False)
+        )
+        ctx.report({"x": hidden}, step=torch.tensor(6.0))
+        ctx.report({"x": shown.mean()}, step=jnp.array([8]))
+
+    assert steps("x") == [4, 6, 8] and repr(values("x")) == "[0.5, nan, 5.0]"
+
+
+def test_a_replicated_dtensor_is_recorded_and_a_part_is_refused_with_no_collective(script):
+    source = """
+        import sys, torch, otel_ml
+        import torch.distributed as dist
+        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.tensor import DTensor, Partial, Shard, init_device_mesh
+        from otel_ml._record import device, scalars
+
+        rank = int(sys.argv[1])
+        dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
+        mesh = init_device_mesh("cpu", (2,))
+        torch.manual_seed(0)
+        model = fully_shard(torch.nn.Linear(4, 4), mesh=mesh)
+        model(torch.ones(4)).sum().backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        norm = norm.redistribute(placements=[torch.distributed.tensor.Replicate()])
+        part = DTensor.from_local(torch.tensor(1.0), mesh, [Partial()])
+        shard = torch.distributed.tensor.distribute_tensor(torch.ones(1), mesh, [Shard(0)])
+        if rank == 0:  # A collective would hang, or take the barrier's place.
+            with otel_ml.init() as ctx:
+                ctx.report({"norm": norm, "part": part, "shard": shard})
+            # As on a GPU, where the value goes through the ring.
+            print(device.Ring(torch, "float32", pinned=False).copy(scalars.unwrap(norm)).take())
+        dist.barrier()
+        dist.destroy_process_group()
+    """
+    first, second = (script(source, rank, env={"GLOO_SOCKET_IFNAME": "lo"}) for rank in (0, 1))
+    output, errors = first.communicate(timeout=240)
+
+    assert (first.returncode, second.wait()) == (0, 0), errors
+    assert recorded() == {"norm": float(output)} and float(output) == pytest.approx(20**0.5)
+    assert errors.count("full_tensor() on every rank") == 2
+
+
 def test_a_traced_jax_value_is_skipped(caplog):
     constant = jnp.array(2.0)
     with otel_ml.init() as ctx:

@@ -102,7 +102,7 @@ def test_misuse_never_raises(said):
     loop["self"] = loop
 
     class Hostile(collections.UserDict):
-        def items(self):
+        def __iter__(self):
             raise RuntimeError("no")
 
     with otel_ml.init() as ctx:

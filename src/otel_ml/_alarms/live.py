@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import hashlib
 import sys
 import threading
@@ -34,6 +35,7 @@ MAX_WAITING = 20_000
 MAX_WAITING_VALUES = 4_000_000
 UNSEEN_AFTER_S = 600
 SAME_FIRING_S = 60
+DISK_WAIT_S = 2.0
 
 
 class _OwnRuns:
@@ -136,14 +138,19 @@ class LiveAlarms(Listener):
             if change.cleared:
                 log.info("otel_ml: %s", told.text)
             else:
-                self._actor.act(firing, outward=self._is_first_rank(change))
+                self._actor.act(firing, outward=functools.partial(self._speaks, change))
                 log.warning("otel_ml: %s", told.text.replace("\n", "\n  "))
             yield_gil()
 
-    def _is_first_rank(self, change: Change) -> bool:
+    def _speaks(self, change: Change) -> bool:
         """Of ranks that share `directory` and fire together, one speaks for all."""
         if self._world_size < 2 or sys.platform == "win32":
             return True
+        # If the disk has stalled, a notice from each rank is better than none.
+        is_first = functools.partial(self._is_first_rank, change)
+        return actor.call_with_timeout(is_first, DISK_WAIT_S, otherwise=True)
+
+    def _is_first_rank(self, change: Change) -> bool:
         me, digest = self._writer.origin.writer, hashlib.sha256(ascii(change.key).encode())
         path = self._session.folder.parent / f".alarm-{digest.hexdigest()[:16]}"
         with contextlib.suppress(OSError), open(path, "a+", errors="replace") as file:

@@ -3,16 +3,18 @@
 import contextlib
 import sys
 import time
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from otel_ml._api import tickets
 from otel_ml._api.unattended import Unattended
 from otel_ml._base.errors import CheckpointError, ConfigError, Error, TelemetryError
 from otel_ml._base.health import log
-from otel_ml._model.params import as_mapping, check_name, check_params, clean
+from otel_ml._model.params import check_name, check_params, copy_params
 from otel_ml._model.run_info import Purpose, RunInfo
 from otel_ml._record import exits
 from otel_ml._record.exits import Cause
@@ -39,10 +41,18 @@ class Shared:
     strict: bool
     checkpoints: "CheckpointManager | None"
     undo: list[Callable[[], None]] = field(default_factory=list)
+    is_sent: bool = False  # Whether it came from another process, as a pickle.
+
+
+# By run id, so that a context which is unpickled where it was made is itself again.
+_pickled: "weakref.WeakValueDictionary[str, MetricsContext]" = weakref.WeakValueDictionary()
 
 
 class MetricsContext:
-    """Records one trial. Made by `otel_ml.init()` and `trial()`, and usable from any thread."""
+    """Records one trial. Made by `otel_ml.init()` and `trial()`, and usable from any thread.
+
+    A copy is the same context. One that is pickled to another process records into the same trial.
+    """
 
     def __init__(self, shared: Shared, run: ActiveRun, *, root: bool) -> None:
         self._shared, self._session, self._run, self._root = shared, shared.session, run, root
@@ -74,29 +84,35 @@ class MetricsContext:
     ) -> None:
         """Queue one step's values. Never raises, and never waits for a disk, network or GPU.
 
-        Without `step`, it is the one after the last reported. `group` prefixes each name.
+        Without `step`, it is the one after the last reported, and never one that these names were
+        given before. `group` prefixes each name.
         """
         run, inbox = self._run, self._inbox
-        if step is None:
-            step = run.next_step or 0
-        if type(values) is dict and type(step) is int and (group is None or type(group) is str):
+        if type(values) is dict and (group is None or type(group) is str):
             copy = values.copy()
             # A plain loop is quicker here than any of the built-ins that would say the same.
             for value in copy.values():
                 if type(value) is not float and type(value) not in READY:
                     break
             else:
-                count = len(copy)
-                if (
-                    inbox.entered + count <= inbox.limit
+                count, steps = len(copy), run.steps
+                if inbox.entered + count <= inbox.limit and not run.ended:
                     # The interpreter compares small integers more quickly.
-                    and ((step >= 0 and step < 10**9) or _LOWEST_STEP < step < _HIGHEST_STEP)
-                    and not run.ended
-                ):
-                    inbox.entered += count
-                    run.next_step = step + 1
-                    inbox.items.append((self._subject, _now_ns(), step, group, copy))
-                    return
+                    if type(step) is int and (
+                        (step >= 0 and step < 10**9) or _LOWEST_STEP < step < _HIGHEST_STEP
+                    ):
+                        inbox.entered += count
+                        if step < steps.last[2]:
+                            steps.go_back(step, group, copy)
+                        steps.last = item = (self._subject, _now_ns(), step, group, copy)
+                        inbox.items.append(item)
+                        return
+                    if step is None:
+                        inbox.entered += count
+                        item = steps.stamp(self._subject, _now_ns(), group, copy)
+                        inbox.items.append(item)
+                        steps.remember(item[2], group, copy)
+                        return
         run.report(values, step, group)
 
     def timer(self, name: str) -> contextlib.AbstractContextManager[None]:
@@ -124,9 +140,14 @@ class MetricsContext:
 
     def set_params(self, params: Any) -> None:
         """Add to this attempt's parameters, for those that are known only after `init`."""
-        if params is not None and as_mapping(params) is None:
-            self._session.health.warn("params", "set_params() takes a dict; try vars(...).")
-        self._run.update(params={**self._run.info.params, **clean(params)})
+        writer = self._session.writer
+        writer.leave_parent()
+        if self._run.ended or writer.state == "closed":
+            writer.health.drop("other_records")
+            writer.warn_late("closed:params", "set_params() came after close(), and is ignored.")
+            return
+        added = copy_params(params, lambda message: writer.health.warn(message, message))
+        self._run.update(params={**self._run.info.params, **added})
 
     def checkpoint(
         self, *, step: int, metrics: Mapping[str, Any] | None = None, wait: bool = False
@@ -173,6 +194,17 @@ class MetricsContext:
         trace: TracebackType | None,
     ) -> None:
         self._finish(exits.cause_of(error))
+
+    def __copy__(self) -> "MetricsContext":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "MetricsContext":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self._shared.is_sent:
+            _pickled[self._subject.run] = self
+        return _unpickle, (tickets.issue(self._session, self._run),)
 
     def _cause_of(self, error: BaseException | None) -> Cause | None:
         """An error that was being handled when the trial began is not the trial's."""
@@ -225,6 +257,8 @@ class MetricsContext:
             session.flush(2)
 
     def _checkpoints(self) -> "CheckpointManager":
+        if self._shared.is_sent:
+            raise ConfigError("Use checkpoints in the process that called init(), not in a worker.")
         if self._shared.checkpoints is None:
             raise ConfigError('Name a store first: init(checkpoints=otel_ml.Checkpoints("ckpt")).')
         return self._shared.checkpoints
@@ -232,6 +266,18 @@ class MetricsContext:
     def _raise_if_strict(self, more: list[str]) -> None:
         if self._shared.strict and (trouble := self._session.trouble() + more):
             raise TelemetryError(" ".join(trouble))
+
+
+def _unpickle(ticket: tickets.Ticket) -> MetricsContext:
+    """Users' pickles name this function, so it stays here."""
+    if (original := _pickled.get(ticket["subject"][1])) is not None:
+        return original
+    session, run = tickets.redeem(ticket)
+    inherited = RunInfo(
+        launch=run.info.launch, world_size=run.info.world_size, modes=run.info.modes
+    )
+    shared = Shared(session, inherited, strict=False, checkpoints=None, is_sent=True)
+    return MetricsContext(shared, run, root=False)
 
 
 def declare_purpose(ctx: MetricsContext, purpose: Purpose) -> None:

@@ -73,6 +73,9 @@ class BlockBuilder:
                 steps, times = array("q", draft.steps), array("q", draft.times)
                 yield Block(self._origin, subject, steps, times, tables)
 
+    def discard(self) -> None:
+        self._drafts = {}
+
     def _table(self, shape: _Shape, rows: list[int], values: list[Any]) -> Table:
         names: Any = self._names.get(shape) or self._name(shape)
         if None in names:
@@ -94,7 +97,7 @@ class BlockBuilder:
         taken: set[str] = set()
         names: list[str | None] = []
         for key in keys:
-            name = _text(prefix, key)
+            name = name_of(prefix, key)
             if why := self._objection(name, taken):
                 self._health.warn(f"name:{why}", f"Skipped {name!r:.200} and any like it: {why}.")
                 names.append(None)
@@ -133,7 +136,7 @@ def _are_alike(
         return False
 
 
-def _text(prefix: str, key: object) -> str:
+def name_of(prefix: str, key: object) -> str:
     try:
         return encodable(f"{prefix}{key}")
     except Exception:

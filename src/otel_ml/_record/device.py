@@ -5,19 +5,14 @@ import sys
 from abc import ABC, abstractmethod
 from typing import Any
 
+from otel_ml._record import scalars
+from otel_ml._record.scalars import Refused
+
 RING_SLOTS = 65_536
 
 # NaNs that no arithmetic produces: a GPU's 0/0 is 0x7FFFFFFF. One marks a slot as unwritten.
 _MARKERS = {"float32": ("int32", 0x7FC5A5A5), "float64": ("int64", 0x7FF8A5A5A5A5A5A5)}
 _FITS_FLOAT32 = ("torch.float32", "torch.float16", "torch.bfloat16")
-
-
-class Refused(Exception):
-    """A value is skipped. The message ends the warning, and `reason` names the counter."""
-
-    def __init__(self, reason: str, message: str) -> None:
-        super().__init__(message)
-        self.reason = reason
 
 
 class Pending(ABC):
@@ -104,21 +99,20 @@ _rings: dict[str, Ring] = {}
 
 
 def read(value: Any) -> float | Pending:
-    """The number in a one-element array of NumPy, torch or JAX. Raises Refused."""
-    if "complex" in str(getattr(value, "dtype", "")):
-        raise Refused("bad_value", "it is complex; report its parts")
+    """The number in a scalar or a one-element array. Raises Refused."""
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
+    if not (torch and type(value) is torch.Tensor):
+        value = scalars.unwrap(value)
     if torch and isinstance(value, torch.Tensor):
-        return _read_torch(torch, value)
-    if jax and isinstance(value, jax.Array):
+        if value.is_cuda or type(value) is torch.Tensor:
+            scalars.check_is_one_number(value)
+            return _read_torch(torch, value)
+    elif jax and isinstance(value, jax.Array):
+        scalars.check_is_one_number(value)
         if isinstance(value, jax.core.Tracer):
             raise Refused("bad_value", "it is being traced; report outside jax.jit")
         return _JaxResult(jax, value)
-    if type(value).__module__.startswith("numpy"):
-        if value.dtype.kind in "fiub" or "float" in value.dtype.name:
-            return float(value.item())
-        raise Refused("bad_value", f"a metric must be a number, not {value.dtype}")
-    raise Refused("bad_value", f"{type(value).__name__} is not supported; pass float(value)")
+    return float(scalars.read_on_host(value))
 
 
 def _read_torch(torch: Any, tensor: Any) -> float | Pending:

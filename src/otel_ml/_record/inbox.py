@@ -1,8 +1,10 @@
 """The queue between callers and the recorder."""
 
 import collections
+import dataclasses
 from typing import Any, TypeAlias
 
+from otel_ml._model.life_cycle import RunStart
 from otel_ml._model.records import Record, RunKey
 from otel_ml._record.device import Pending
 
@@ -12,6 +14,27 @@ DeviceReport: TypeAlias = tuple[RunKey, int, Any, Any, dict[str, Pending]]
 
 # The room that a span, an event or a set of samples takes, in values.
 RECORD_WEIGHT = 10
+
+
+class QueuedUpdate:
+    """A run's one place in the queue for changes to its info. Only the newest is written."""
+
+    __slots__ = ("is_taken", "newest", "time_ns")
+
+    def __init__(self, update: RunStart, time_ns: int) -> None:
+        self.newest, self.time_ns, self.is_taken = update, time_ns, False
+
+    def replace(self, update: RunStart) -> bool:
+        """Returns whether that was in time. A forked child has another origin, and queue."""
+        before, self.newest = self.newest, update
+        return update.origin is before.origin and not self.is_taken
+
+    def take(self) -> RunStart:
+        self.is_taken = True
+        return dataclasses.replace(self.newest)  # It may be queued a second time.
+
+
+InboxItem: TypeAlias = Report | Record | QueuedUpdate
 
 
 class Inbox:
@@ -28,7 +51,7 @@ class Inbox:
         self.reset()
 
     def reset(self) -> None:
-        self.items: collections.deque[Report | Record] = collections.deque()
+        self.items: collections.deque[InboxItem] = collections.deque()
         self.on_device: collections.deque[DeviceReport] = collections.deque()
         self.entered = 0
         self.limit = -1

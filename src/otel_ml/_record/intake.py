@@ -10,7 +10,7 @@ from otel_ml._base.health import Health
 from otel_ml._format.kinds import kind_of
 from otel_ml._model.params import clean
 from otel_ml._model.records import Event, Origin, Record, RunKey, Sample, Samples, Span
-from otel_ml._record.inbox import RECORD_WEIGHT, Inbox
+from otel_ml._record.inbox import RECORD_WEIGHT, Inbox, QueuedUpdate
 
 
 def new_span_id() -> str:
@@ -69,21 +69,35 @@ class Intake:
             attributes=clean(attributes),
             error=error,
         )
-        self.submit(span)
+        if not self.submit(span) and self.state == "closed":
+            self.warn_late(
+                "closed:span", f"The span {name!r:.80} ended after close(), and is lost."
+            )
 
-    def submit(self, record: Record) -> bool:
+    def submit(self, record: Record | QueuedUpdate) -> bool:
         """Queue a record other than a block, and return whether it was taken."""
         self.leave_parent()
+        if self.state == "disabled":
+            return False
+        is_limited = not isinstance(record, QueuedUpdate) and not kind_of(record).life_cycle
         if self.state != "open":
+            if is_limited or isinstance(record, QueuedUpdate):
+                self.health.drop("other_records")
             return False
         inbox = self.inbox
-        if inbox.entered + RECORD_WEIGHT > inbox.limit and not kind_of(record).life_cycle:
+        if is_limited and inbox.entered + RECORD_WEIGHT > inbox.limit:
             self.health.drop("other_records")
             return False
         inbox.entered += RECORD_WEIGHT
         self._weight_of_records += RECORD_WEIGHT
         inbox.items.append(record)
         return True
+
+    def warn_late(self, key: str, message: str) -> None:
+        """A warning that is logged even after `close`, when no thread is left to do it."""
+        self.health.warn(key, message)
+        if self.state == "closed":
+            self.health.announce()
 
     def admit(self, count: int, *, ended: bool) -> bool:
         """Take room in the inbox for `count` values, or count them as dropped."""
@@ -92,9 +106,7 @@ class Intake:
             return False
         if ended or self.state == "closed":
             self.health.drop("closed", count)
-            self.health.warn("closed", "report() was called after close(), and is ignored.")
-            if self.state == "closed":
-                self.health.announce()  # No thread is left to do it.
+            self.warn_late("closed", "report() was called after close(), and is ignored.")
         elif self.inbox.entered + count > self.inbox.limit:
             self.health.drop("queue_full", count)
             self.health.warn("queue", "The queue is full, so values are dropped. See queue_size.")

@@ -79,7 +79,8 @@ class Pipeline:
         self._sink = _Sink(journal, health)
         self._logs = BatchLogRecordProcessor(_LogExporter(self._sink), **_BATCHING)
         self._spans = BatchSpanProcessor(_SpanExporter(self._sink), **_BATCHING)
-        self._journal, self._work, self._has_spans = journal, 0, False
+        self._journal, self._health = journal, health
+        self._work, self._has_spans = 0, False
         if hasattr(os, "register_at_fork"):
             # Runs after OTel's own hooks, which restart both threads in every forked child.
             stop = weakref.WeakMethod(self._stop_processors)
@@ -87,20 +88,31 @@ class Pipeline:
 
     def write(self, record: Record) -> None:
         record.seq, self.seq = self.seq, self.seq + 1
+        self.write_numbered(record)
+
+    def write_numbered(self, record: Record) -> None:
+        """Never raises: a record that cannot be encoded is counted as dropped."""
+        kind = kinds.kind_of(record)
+        values = kind.values(record)
+        with self._health.guard("Encoding a record"):
+            self._emit(record, kind)
+            if values:
+                self._sink.blocks.append(values)
+            self._work += _RECORD_WORK + kind.work(record)
+            if self._work >= _BATCH_WORK:
+                self.flush()
+            return
+        _drop(self._health, RecordCounts(values, 0 if values else 1))
+
+    def _emit(self, record: Record, kind: kinds.Kind) -> None:
         attributes: dict[str, Any] = {wire.SEQ: record.seq}
         if record.subject:
             attributes.update(zip((wire.TRIAL, wire.RUN, wire.RANK), record.subject, strict=True))
-        kind = kinds.kind_of(record)
         if kind.signal == "traces":
             self._spans.on_end(self._span(kind.encode(record), attributes))
             self._has_spans = True
         else:
             self._logs.on_emit(self._log(record, kind.encode(record), attributes))
-            if values := kind.values(record):
-                self._sink.blocks.append(values)
-        self._work += _RECORD_WORK + kind.work(record)
-        if self._work >= _BATCH_WORK:
-            self.flush()
 
     def flush(self) -> None:
         if self._work:
@@ -147,15 +159,19 @@ class _Sink:
         blocks: list[int] = []
         if signal == "logs":
             blocks, self.blocks = self.blocks, []
-        tally, frames = RecordCounts(sum(blocks), len(batch) - len(blocks)), None
-        with self._health.guard(f"Encoding {signal}"):
+        # OTel's processor would swallow an error, and the batch would go uncounted.
+        tally = RecordCounts(sum(blocks), len(batch) - len(blocks))
+        with self._health.guard(f"Writing {signal}"):
             frames = encode(batch).SerializeToString()
-        if frames is None:
-            self._health.drop("internal_error", tally.values)
-            self._health.drop("other_records", tally.others)
-        else:
             yield_gil()
             self._journal.append(signal, frames, tally)
+            return
+        _drop(self._health, tally)
+
+
+def _drop(health: Health, tally: RecordCounts) -> None:
+    health.drop("internal_error", tally.values)
+    health.drop("other_records", tally.others)
 
 
 class _LogExporter(LogRecordExporter):

@@ -1,5 +1,6 @@
 """One process's part in one attempt of a trial."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,8 +9,11 @@ from otel_ml._base import limits
 from otel_ml._model.life_cycle import Ending, RunEnd, RunSpan, RunStart, RunUpdate
 from otel_ml._model.records import RunKey
 from otel_ml._model.run_info import RunInfo
+from otel_ml._record.inbox import QueuedUpdate
 from otel_ml._record.intake import Intake
-from otel_ml._record.values import FlatReport, whole_step
+from otel_ml._record.scalars import Refused
+from otel_ml._record.steps import StepCounter, read_step
+from otel_ml._record.values import FlatReport
 
 
 class ActiveRun:
@@ -30,21 +34,26 @@ class ActiveRun:
         release: Callable[[], bool],
     ) -> None:
         self.writer, self.subject, self.info, self.start_ns = writer, subject, info, start_ns
-        self.next_step: int | None = None
+        self.steps = StepCounter()
         self.stop_reason: str | None = None  # Set to ask the loop to stop.
         self.ended = False
         self._parent_id, self._span_name, self._release = parent_id, span_name, release
-        self._update_dropped = False
+        self._update: QueuedUpdate | None = None
 
     def announce(self) -> None:
         """Write the start event, whatever the limits."""
+        self._update = None
         self.writer.submit(RunStart.of(self.writer.origin, self.subject, self.start_ns, self.info))
 
     def update(self, **changes: Any) -> None:
-        """Change fields of its info. If the queue is full, the change is written at the end."""
+        """Change fields of its info. All changes that wait share one place in the queue."""
         self.info = self.info.changed(**changes)
+        self.writer.leave_parent()
         update = RunUpdate.of(self.writer.origin, self.subject, self.start_ns, self.info)
-        self._update_dropped = not self.writer.submit(update)
+        if not (self._update and self._update.replace(update)):
+            self._update = QueuedUpdate(update, time.time_ns())
+            if not self.writer.submit(self._update):
+                self._update = None
 
     def report(
         self, values: object, step: Any = None, group: Any = None, time_ns: int | None = None
@@ -52,37 +61,63 @@ class ActiveRun:
         """The general form of `MetricsContext.report`, for any values and a time of choice."""
         self.writer.leave_parent()
         with self.writer.health.guard("report()"):
-            time_ns = time_ns or time.time_ns()
-            whole = (self.next_step or 0) if step is None else whole_step(step)
-            if whole is None or whole not in limits.STEP_RANGE:
-                whole = self.next_step or 0
-                self.writer.health.warn(
-                    "step",
-                    f"A step must be a 64-bit whole number on the CPU, and this "
-                    f"{type(step).__name__} is not. Such reports get the next step.",
-                )
-            self.next_step = min(whole + 1, limits.STEP_RANGE[-1])
-            self._put(FlatReport(values, self.writer.health), whole, group, time_ns)
+            self._put(
+                time_ns=time_ns or time.time_ns(),
+                step=None if step is None else self._usable_step(step),
+                group=None if group is None else str(group),
+                report=FlatReport(values, self.writer.health),
+            )
 
     def time(self, phase: str, seconds: float) -> None:
         """Report a timer. It does not advance the step."""
         if self.writer.admit(1, ended=self.ended):
-            report = (self.subject, time.time_ns(), self.next_step, "time", {phase: seconds})
+            report = (self.subject, time.time_ns(), self.steps.under_way, "time", {phase: seconds})
             self.writer.inbox.items.append(report)
 
-    def _put(self, report: FlatReport, step: int, group: Any, time_ns: int) -> None:
-        writer, count = self.writer, len(report.ready) + len(report.pending)
-        admitted = writer.admit(count, ended=self.ended)
+    def _usable_step(self, step: Any) -> int | None:
+        try:
+            number = read_step(step)
+            whole = math.floor(number)
+            if whole not in limits.STEP_RANGE:
+                raise Refused("bad_value", "this one does not fit in 64 bits")
+        except Refused as refusal:
+            self.writer.health.warn(
+                "step",
+                f"A step must be a whole number in the host's memory, and {refusal}. Such "
+                "reports get the next step. Count steps in a Python int, and pass that.",
+            )
+            return None
+        if whole != number:
+            self.writer.health.warn(
+                "step:fraction",
+                f"Steps are whole numbers, so {number:g} is stored as {whole}, and others like it "
+                "are rounded down too. To keep them apart, pass a count of batches as the step, "
+                'and report the fraction as a value, such as "epoch".',
+            )
+        return whole
+
+    def _put(
+        self, *, time_ns: int, step: int | None, group: str | None, report: FlatReport
+    ) -> None:
+        writer, steps, names = self.writer, self.steps, {**report.ready, **report.pending}
+        admitted = writer.admit(len(names), ended=self.ended)
         writer.refused += report.skipped
+        if step is None:
+            stamped = steps.stamp(self.subject, time_ns, group, names)
+        else:
+            if step < steps.last[2]:
+                steps.go_back(step, group, names)
+            steps.last = stamped = (self.subject, time_ns, step, group, names)
         if admitted:
-            head = (self.subject, time_ns, step, None if group is None else str(group))
             if report.ready:
-                writer.inbox.items.append((*head, report.ready))
+                writer.inbox.items.append((self.subject, time_ns, stamped[2], group, report.ready))
             if report.pending:
-                writer.inbox.on_device.append((*head, report.pending))
+                writer.inbox.on_device.append((*stamped[:4], report.pending))
         else:
             for pending in report.pending.values():
                 pending.abandon()
+        if step is None:
+            steps.remember(stamped[2], group, names)
 
     def end(
         self,
@@ -98,7 +133,7 @@ class ActiveRun:
         # A forked child has no runs of its own, and so never ends its parent's.
         if not self._release():
             return
-        if self._update_dropped:
+        if self._update:  # A limit may have kept it off the disk.
             self.announce()
         origin, subject, end_ns = writer.origin, self.subject, time_ns or time.time_ns()
         reason = reason or self.stop_reason

@@ -1,30 +1,22 @@
 """What the caller's thread makes of a report that is not a flat dict of Python numbers."""
 
 import numbers
-import operator
 from collections.abc import Mapping
-from decimal import Decimal
 from typing import Any
 
 from otel_ml._base import limits
 from otel_ml._base.health import Health
+from otel_ml._model import configs
 from otel_ml._record import device
-from otel_ml._record.device import Pending, Refused
+from otel_ml._record.blocks import name_of
+from otel_ml._record.device import Pending
+from otel_ml._record.scalars import Refused
+
+# Kept here for those who check a step of their own.
+from otel_ml._record.steps import whole_step as whole_step
 
 # Immutable, and readable as a double at any later time. NumPy's scalars join as they are seen.
 READY: set[type] = {float, int, bool}
-
-
-def whole_step(step: Any) -> int | None:
-    """None if `step` is no whole number. A tensor on an accelerator is not read: that waits."""
-    try:
-        if "cpu" not in str(getattr(step, "device", "cpu")).lower():
-            return None
-        if isinstance(step, numbers.Real) and not isinstance(step, numbers.Integral):
-            return int(float(step)) if float(step).is_integer() else None
-        return operator.index(step)
-    except Exception:
-        return None
 
 
 class FlatReport:
@@ -35,14 +27,14 @@ class FlatReport:
         self.pending: dict[str, Pending] = {}
         self.skipped = 0
         self._health = health
-        if isinstance(values, Mapping):
-            self._add_all("", values, (id(values),))
+        if (entries := _entries_of_report(values)) is not None:
+            self._add_all("", entries, (id(values),))
         else:
             self._skip("report()", "bad_value", 'it takes a dict, such as {"loss": 0.5}')
 
-    def _add_all(self, prefix: str, values: Mapping[Any, Any], parents: tuple[int, ...]) -> None:
-        for key, value in list(values.items()):
-            name = f"{prefix}{key}"
+    def _add_all(self, prefix: str, entries: configs.Entries, parents: tuple[int, ...]) -> None:
+        for key, value in entries:
+            name = name_of(prefix, key)
             try:
                 self._add(name, value, parents)
             except Refused as refusal:
@@ -55,10 +47,12 @@ class FlatReport:
             raise Refused("bad_name", "the report has two values of that name")
         if type(value) in READY:
             self.ready[name] = value
-        elif isinstance(value, Mapping):
+        elif isinstance(value, configs.Unreadable):
+            raise value.error
+        elif (entries := _entries(value)) is not None:
             if len(parents) >= limits.NESTING or id(value) in parents:
                 raise Refused("bad_value", f"dicts nest at most {limits.NESTING} deep")
-            self._add_all(f"{name}/", value, (*parents, id(value)))
+            self._add_all(f"{name}/", entries, (*parents, id(value)))
         elif isinstance(number := _number(value), Pending):
             self.pending[name] = number
         else:
@@ -70,15 +64,27 @@ class FlatReport:
         self._health.warn(f"value:{name:.200}", f"Skipped {name!r:.200}: {why}.")
 
 
+def _entries(values: Any) -> configs.Entries | None:
+    if type(values) is dict:
+        return iter(list(values.items()))
+    # A dataclass that is a number, such as a running mean, is one value.
+    if hasattr(type(values), "__float__") and not isinstance(values, Mapping):
+        return None
+    return configs.entries(values)
+
+
+def _entries_of_report(values: Any) -> configs.Entries | None:
+    try:
+        if len(getattr(values, "shape", ())) == 1 and hasattr(values, "items"):  # A pandas row.
+            return iter(list(values.items()))
+        return _entries(values)
+    except Exception:
+        return None
+
+
 def _number(value: Any) -> float | Pending:
-    if isinstance(value, numbers.Real | Decimal):
-        number = float(value)
-        if type(value).__module__ == "numpy" and value.dtype.kind in "fiu":  # type: ignore[union-attr]
-            READY.add(type(value))
-        return number
-    shape = getattr(value, "shape", None)
-    if shape is None:
-        raise Refused("bad_value", f"a metric must be a number, not {type(value).__name__}")
-    if any(length != 1 for length in shape):
-        raise Refused("bad_value", f"it has shape {tuple(shape)}; report its mean or one element")
-    return device.read(value)
+    number = device.read(value)
+    kind = type(value)
+    if kind.__module__ == "numpy" and isinstance(value, numbers.Real):
+        READY.add(kind)
+    return number

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from otel_ml._alarms.actions import effects
 from otel_ml._alarms.engine.monitor import Change
@@ -28,6 +28,7 @@ SKIP_REPEATS_S = 600.0  # When many trials fire one alarm, one teardown is enoug
 MAX_WORKERS = 8
 MAX_WAITING = 1000
 
+_T = TypeVar("_T")
 _STOPS = ("stop_trial", "stop_experiment")
 _FLUSH_BEFORE = ("stop_job", "teardown_cluster", "command", "callable")
 _GRACE_S = 2.0  # Extra time, in which an action can report its own timeout.
@@ -107,21 +108,23 @@ class Actor:
         if any(step.effect for plan in self._plans.values() for step in plan):
             self._start_worker()
 
-    def act(self, firing: Firing, *, outward: bool = True) -> None:
-        """Stop trials at once. Queue the other actions in order, or skip them if not `outward`."""
+    def act(self, firing: Firing, *, outward: Callable[[], bool] = lambda: True) -> None:
+        """Stop trials at once. Queue the other actions in order, if `outward()` says so."""
         steps = []
         for step in self._plans[firing.notice.alarm]:
             if firing.dry_run:
                 self._record(firing, step.action, ActionResult(True, "not done: this is a dry run"))
             elif step.effect is None:
                 self._record(firing, step.action, _result_of(self._stop, firing, step.action))
-            elif outward and len(self._pending) >= MAX_WAITING:
-                self._record(
-                    firing, step.action, ActionResult(False, "too many actions are waiting")
-                )
-            elif outward:
+            else:
                 steps.append(step)
-        if steps:
+        if not steps or not outward():
+            return
+        if len(self._pending) >= MAX_WAITING:
+            refusal = ActionResult(False, "too many actions are waiting")
+            for step in steps:
+                self._record(firing, step.action, refusal)
+        else:
             with self._lock:
                 self._pending[firing] = steps
                 self._idle.clear()
@@ -232,11 +235,19 @@ def sentence(firing: Firing, action: Action, outcome: ActionResult) -> str:
 def _run_with_timeout(
     effect: effects.Effect, notice: Notice, timeout_s: float, grace_s: float
 ) -> ActionResult:
-    """Run `effect` on a thread. One that overruns cannot be killed, and is left running."""
-    outcomes: list[ActionResult] = []
+    return call_with_timeout(
+        lambda: _result_of(effect, notice, Deadline(timeout_s)),
+        timeout_s + grace_s,
+        otherwise=ActionResult(False, f"it did not finish in {timeout_s:g} s"),
+    )
+
+
+def call_with_timeout(function: Callable[[], _T], timeout_s: float, *, otherwise: _T) -> _T:
+    """Call it on a thread. One that overruns cannot be killed, and is left running."""
+    results: list[_T] = []
 
     def run() -> None:
-        outcomes.append(_result_of(effect, notice, Deadline(timeout_s)))
+        results.append(function())
 
     thread = threading.Thread(target=run, name="otel_ml-action", daemon=True)
     try:
@@ -244,8 +255,8 @@ def _run_with_timeout(
     except RuntimeError:  # No thread starts at exit. The deadline of `close` still applies.
         run()
     else:
-        thread.join(timeout_s + grace_s)
-    return outcomes[0] if outcomes else ActionResult(False, f"it did not finish in {timeout_s:g} s")
+        thread.join(timeout_s)
+    return results[0] if results else otherwise
 
 
 def _result_of(function: Callable[..., str], *arguments: object) -> ActionResult:

@@ -1,0 +1,103 @@
+"""The step of a report: the one that was given, or the one that comes next."""
+
+import math
+import numbers
+import operator
+from collections.abc import Collection
+from typing import Any
+
+from otel_ml._base import limits
+from otel_ml._model.records import RunKey
+from otel_ml._record.inbox import Report
+from otel_ml._record.scalars import Refused, read_on_host, unwrap
+
+_HIGHEST = limits.STEP_RANGE[-1]
+_BEFORE_ANY: Report = (RunKey("", "", 0), 0, -1, None, {})
+
+
+def read_step(step: Any) -> int | float:
+    """An int if `step` is a whole number in any of its forms. Raises Refused."""
+    try:
+        number = step if isinstance(step, str) else read_on_host(unwrap(step))
+        if isinstance(number, numbers.Integral):
+            return operator.index(number)
+        if isinstance(number, str) and number.strip().removeprefix("-").isdecimal():
+            return int(number)
+        real = float(number)
+        # A step that is worked out in floats, such as 0.1 * 30, is a little off.
+        return round(real) if math.isclose(real, round(real), rel_tol=1e-12) else real
+    except Exception:
+        # The text of an array on a device would wait for it.
+        shown = f"{step!r:.40}" if isinstance(step, str | float) else f"a {type(step).__name__}"
+        raise Refused("bad_value", f"this one is {shown}") from None
+
+
+def whole_step(step: Any) -> int | None:
+    """None if `step` is no whole number. A tensor on an accelerator is not read: that waits."""
+    try:
+        number = read_step(step)
+    except Refused:
+        return None
+    return number if isinstance(number, int) else None
+
+
+class StepCounter:
+    """Follows one run's reports. Any thread may use it, and it takes no lock.
+
+    Callers that have a step set `last` themselves, after `go_back` if the step is lower.
+    """
+
+    __slots__ = ("_aside", "_given", "_highest_given", "last")
+
+    def __init__(self, last_step: int | None = None) -> None:
+        self.last = _BEFORE_ANY if last_step is None else (*_BEFORE_ANY[:2], last_step, None, {})
+        self._given: dict[Any, dict[Any, int]] = {}  # By group and name.
+        self._highest_given = limits.STEP_RANGE[0]
+        self._aside: tuple[int, int] | None = None  # A report's step, and the loop's own.
+
+    @property
+    def last_step(self) -> int | None:
+        return None if self.last is _BEFORE_ANY else int(self.last[2])
+
+    @property
+    def under_way(self) -> int | None:
+        """The step that a timer belongs to, or None before the first report."""
+        if (step := self.last_step) is None:
+            return None
+        if (aside := self._aside) and aside[0] == step:
+            step = aside[1]
+        return min(step + 1, _HIGHEST)
+
+    def go_back(self, step: int, group: Any, values: dict[Any, Any]) -> None:
+        """Other names at a lower step, such as an epoch's results, do not take the loop back."""
+        *_, last_step, last_group, last_values = self.last
+        if self._aside and self._aside[0] == last_step:
+            self._aside = (step, self._aside[1])
+        elif self.last is _BEFORE_ANY or (group, set(values)) == (last_group, set(last_values)):
+            self._aside = None
+        else:
+            self._aside = (step, last_step)
+
+    def stamp(self, subject: RunKey, time_ns: int, group: Any, values: dict[Any, Any]) -> Report:
+        """A report at the next step. No name is given a step that it has had from here before."""
+        lowest = limits.STEP_RANGE[0]
+        if self.last[2] < self._highest_given and (given := self._given.get(group)):
+            lowest = max((given[name] + 1 for name in values if name in given), default=lowest)
+        step = self.last[2] + 1
+        # No `max`, `min` or `if`: another thread could run there, and take the same step.
+        step += (lowest - step) * (step < lowest)
+        step -= (step - _HIGHEST) * (step > _HIGHEST)
+        self.last = report = (subject, time_ns, step, group, values)
+        return report
+
+    def remember(self, step: int, group: Any, names: Collection[Any]) -> None:
+        """Call it after `stamp`, once the report is queued: a call in between lets others pass."""
+        given = self._given.get(group)
+        if given is None or len(given) > limits.METRIC_NAMES_PER_WRITER:
+            if len(self._given) > limits.KEYS_PER_REPORT:
+                self._given = {}
+            given = self._given[group] = {}
+        for name in names:
+            given[name] = step
+        if step > self._highest_given:
+            self._highest_given = step
