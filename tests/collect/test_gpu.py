@@ -5,6 +5,7 @@ import json
 import os
 import threading
 
+import pynvml
 import pytest
 
 import otel_ml
@@ -155,6 +156,72 @@ def test_use_by_process_is_recorded_only_where_it_is_known(monkeypatch, processe
     names = {OWN, OTHERS, OTHERS_MEMORY}
     assert {name: found[name][0] for name in names if name in found} == expected
     assert set(gpu_module.probe().gpus[0]["absent"]) == names - set(expected)
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        {"pid": 0, "used": 4711},
+        {"pid": 2**32 - 1, "used": 0},
+        {"pid": 2**20, "used": None, "more_fields": {"usedGpuCcProtectedMemory": 0}},
+    ],
+)
+def test_a_misread_list_of_processes_is_not_recorded(monkeypatch, second):
+    fake_nvml.install(monkeypatch, [gpu(0, processes=[OURS, second])])
+
+    assert not {OWN, OTHERS, OTHERS_MEMORY} & set(record())
+    assert "Upgrade" in gpu_module.probe().gpus[0]["absent"][OTHERS]
+
+
+@pytest.mark.parametrize(
+    "lack",
+    [None, pynvml.NVMLError(13), pynvml.NVMLError(26), pynvml.NVMLLibraryMismatchError()],
+    ids=["not in the package", "not in the driver", "removed", "mismatch"],
+)
+@pytest.mark.parametrize(
+    ("functions", "absent"),
+    [
+        (["Temperature", "CurrentClocksThrottleReasons"], set()),
+        (["TemperatureV", "CurrentClocksEventReasons", "ComputeRunningProcesses"], set()),
+        (["Temperature", "TemperatureV"], {"hw.temperature"}),
+    ],
+    ids=["new", "old", "neither"],
+)
+def test_functions_may_come_and_go(monkeypatch, caplog, lack, functions, absent):
+    def refuse(*_):
+        raise lack
+
+    fake_nvml.install(monkeypatch, [gpu(0)])
+    for name in functions:
+        if lack is None:
+            monkeypatch.delattr(pynvml, f"nvmlDeviceGet{name}")
+        else:
+            monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", refuse)
+
+    found = record(until="hw.power", count=1)
+
+    expected = {"hw.temperature": 60, "otel_ml.gpu.throttle.reasons": 0, OWN: 8 * GIB}
+    assert {name: found[name][0] for name in expected if name in found} == {
+        name: value for name, value in expected.items() if name not in absent
+    }
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("gpus", "init", "message"),
+    [
+        ([gpu(0, handle=error("NoPermission"))], None, "may not open GPU 0"),
+        ([gpu(0, uuid=error("NoPermission"))], None, "Cannot read GPU 0"),
+        ([], error("NoPermission"), "No GPU samples: Insufficient Permissions"),
+    ],
+)
+def test_gpus_that_may_not_be_read_are_named(monkeypatch, caplog, gpus, init, message):
+    fake_nvml.install(monkeypatch, gpus, init)
+
+    with sampling():
+        wait_for(lambda: message in caplog.text)
+
+    assert "Insufficient Permissions" in gpu_module.probe().problem
 
 
 @pytest.mark.parametrize("reason", ["LibraryNotFound", "DriverNotLoaded"])

@@ -76,6 +76,17 @@ def test_a_lost_card_does_not_renumber_the_others(monkeypatch, caplog):
     assert "Cannot read GPU 0" in caplog.text
 
 
+@pytest.mark.parametrize(("visible", "numbers"), [("0", [2]), ("1,0", [4, 2]), (uuid(4), [4])])
+def test_cards_that_the_job_may_not_open_have_no_number(monkeypatch, caplog, visible, numbers):
+    cards = [gpu(n) if n in (2, 4) else gpu(n, handle=error("NoPermission")) for n in range(6)]
+    fake_nvml.install(monkeypatch, cards)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+
+    assert power_by_gpu(len(numbers)) == {uuid(number): 500 + number for number in numbers}
+    assert [one["index"] for one in probe().gpus] == list(map(str, numbers))
+    assert not caplog.records
+
+
 @pytest.mark.parametrize(("order", "warns"), [("FASTEST_FIRST", True), ("PCI_BUS_ID", False)])
 def test_numbers_on_a_machine_of_mixed_cards_get_a_warning(monkeypatch, caplog, order, warns):
     fake_nvml.install(monkeypatch, [gpu(0, name="NVIDIA T400"), gpu(1)])

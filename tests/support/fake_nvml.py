@@ -96,6 +96,7 @@ class Driver:
                 SimpleNamespace(
                     pid=os.getpid() if one.get("is_own_pid") else one.get("pid", 2**23),
                     usedGpuMemory=one["used"],
+                    **one.get("more_fields", {}),
                 )
                 for one in self.answer(device["processes"])
             ]
@@ -123,11 +124,13 @@ class Driver:
             "nvmlDeviceGetPowerUsage": reading("power_mw"),
             "nvmlDeviceGetEnforcedPowerLimit": reading("power_limit_mw"),
             "nvmlDeviceGetTemperature": reading("temperature_c"),
+            "nvmlDeviceGetTemperatureV": reading("temperature_c"),
             "nvmlDeviceGetClockInfo": reading("sm_clock_mhz"),
             "nvmlDeviceGetCurrentClocksEventReasons": reading("throttle_reasons"),
             "nvmlDeviceGetCurrentClocksThrottleReasons": reading("throttle_reasons"),
             "nvmlDeviceGetTotalEccErrors": ecc,
             "nvmlDeviceGetComputeRunningProcesses": processes,
+            "nvmlDeviceGetComputeRunningProcesses_v2": processes,
         }
 
 

@@ -25,9 +25,11 @@ class Device:
 
 @dataclass(frozen=True)
 class Card:
+    index: str
     uuid: str
     devices: list[Device]
     error: Exception | None = None
+    is_forbidden: bool = False  # The job may not open it, as under a scheduler's cgroup.
 
 
 def requested_ids(gpu_ids: Sequence[str] | None = None) -> list[str] | None:
@@ -47,13 +49,20 @@ def find_cards() -> list[Card]:
     pynvml.nvmlInit()
     cards = []
     for index in range(pynvml.nvmlDeviceGetCount()):
+        handle = None
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
             whole = _device(index, handle, handle)
-            cards.append(Card(whole.uuid, _slices(index, handle) or [whole]))
+            cards.append(Card(str(index), whole.uuid, _slices(index, handle) or [whole]))
         except pynvml.NVMLError as error:
-            cards.append(Card("", [], error))
+            is_forbidden = handle is None and error.value == pynvml.NVML_ERROR_NO_PERMISSION
+            cards.append(Card(str(index), "", [], error, is_forbidden))
     return cards
+
+
+def counted_by_cuda(cards: Sequence[Card]) -> list[Card]:
+    """NVML counts the cards that the job may not open. CUDA numbers only the others."""
+    return [card for card in cards if not card.is_forbidden]
 
 
 def _device(index: int, handle: Any, card: Any) -> Device:
@@ -82,7 +91,7 @@ def visible(cards: Sequence[Card], ids: Sequence[str] | None) -> list[Device]:
     chosen: list[Device] = []
     for entry in ids:
         if entry.isdecimal():
-            matches = [card.devices for card in cards[int(entry) : int(entry) + 1]]
+            matches = [card.devices for card in counted_by_cuda(cards)[int(entry) :][:1]]
         elif entry.startswith("GPU-"):
             matches = [card.devices for card in cards if card.uuid.startswith(entry)]
         elif entry.startswith("MIG-"):
@@ -106,9 +115,13 @@ def order_is_uncertain(cards: Sequence[Card], ids: Sequence[str] | None) -> bool
 
 
 def share(
-    devices: list[Device], on_machine: int, rank: int, ranks: int
+    devices: list[Device], on_machine: int, rank: int, ranks: int | None
 ) -> tuple[list[Device], list[Device]]:
-    """The devices that a local rank works on, and those of them that it samples."""
+    """The devices that a local rank works on, and those of them that it samples.
+
+    If the number of `ranks` on the node is not known, each has the one GPU of its own number.
+    """
+    ranks = len(devices) if ranks is None else ranks
     if not devices or ranks <= 1 or _is_bound(len(devices), on_machine, ranks):
         return devices, devices
     sampled = devices[rank::ranks]
@@ -129,8 +142,8 @@ def _is_bound(seen: int, on_machine: int, ranks: int) -> bool:
             return True
     if seen >= ranks or seen == on_machine:
         return False
-    # torchrun gives every rank the same list, though a script may narrow it to a single card.
-    return seen == 1 or "TORCHELASTIC_RUN_ID" not in os.environ
+    # torchrun and DeepSpeed give every rank the same list, though a script may narrow it to a card.
+    return seen == 1 or not {"TORCHELASTIC_RUN_ID", "LOCAL_SIZE"} & os.environ.keys()
 
 
 def _number(variable: str) -> int:

@@ -19,10 +19,22 @@ _OTHERS = "otel_ml.gpu.other.processes"
 _OTHERS_MEMORY = "otel_ml.gpu.other.memory.usage"
 _MEMORY = ("hw.gpu.memory.usage", "hw.gpu.memory.limit", "hw.gpu.memory.utilization")
 
+# NVML's functions come and go with the driver and with nvidia-ml-py. The newest is first.
+_TEMPERATURE = ("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature")
+_THROTTLE_REASONS = (
+    "nvmlDeviceGetCurrentClocksEventReasons",
+    "nvmlDeviceGetCurrentClocksThrottleReasons",
+)
+_PROCESSES = ("nvmlDeviceGetComputeRunningProcesses", "nvmlDeviceGetComputeRunningProcesses_v2")
+
+# Older nvidia-ml-py has no name for these two.
+_DEPRECATED = 26  # What a removed function returns.
+_LibraryMismatch = getattr(pynvml, "NVMLLibraryMismatchError", AttributeError)
+_NO_SUCH_FUNCTION = (pynvml.NVML_ERROR_FUNCTION_NOT_FOUND, _DEPRECATED)
 _UNAVAILABLE = (
+    *_NO_SUCH_FUNCTION,
     pynvml.NVML_ERROR_NOT_SUPPORTED,
     pynvml.NVML_ERROR_NO_PERMISSION,
-    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
     pynvml.NVML_ERROR_INVALID_ARGUMENT,  # A MIG handle's answer to a question about whole cards.
     pynvml.NVML_ERROR_NOT_FOUND,
     pynvml.NVML_ERROR_NO_DATA,
@@ -70,7 +82,7 @@ class Gpu:
             yield_gil()
             try:
                 reading.samples.extend(query())
-            except (pynvml.NVMLError, _Unsupported) as error:
+            except Exception as error:  # One question must not cost the other answers.
                 answered = {sample.name for sample in reading.samples}
                 reading.absent.update({name: str(error) for name in names if name not in answered})
                 if not isinstance(error, _Unsupported) and is_fault(error):
@@ -106,15 +118,12 @@ class Gpu:
                 "otel_ml.gpu.power.limit",
                 lambda: pynvml.nvmlDeviceGetEnforcedPowerLimit(card) / 1000,
             ),
-            one(
-                "hw.temperature",
-                lambda: pynvml.nvmlDeviceGetTemperature(card, pynvml.NVML_TEMPERATURE_GPU),
-            ),
+            one("hw.temperature", lambda: _ask(_TEMPERATURE, card, pynvml.NVML_TEMPERATURE_GPU)),
             one(
                 "otel_ml.gpu.clock",
                 lambda: pynvml.nvmlDeviceGetClockInfo(card, pynvml.NVML_CLOCK_SM) * 1e6,
             ),
-            one("otel_ml.gpu.throttle.reasons", lambda: _throttle_reasons(card)),
+            one("otel_ml.gpu.throttle.reasons", lambda: _ask(_THROTTLE_REASONS, card)),
             errors("corrected", pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED),
             errors("uncorrected", pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED),
         ]
@@ -128,7 +137,11 @@ class Gpu:
             yield Sample(name, float(value), self._attributes)
 
     def _processes(self) -> Iterator[Sample]:
-        listed = pynvml.nvmlDeviceGetComputeRunningProcesses(self.device.handle)
+        listed = _ask(_PROCESSES, self.device.handle)
+        if _is_misread(listed):
+            raise _Unsupported(
+                "The driver and nvidia-ml-py disagree on the list of processes. Upgrade both"
+            )
         pid = os.getpid()
         own = [process.usedGpuMemory for process in listed if process.pid == pid]
         others = [process.usedGpuMemory for process in listed if process.pid != pid]
@@ -151,11 +164,29 @@ class _Unsupported(Exception):
     """NVML answered, but the answer does not give the reading."""
 
 
-def _throttle_reasons(card: Any) -> int:
-    try:
-        return int(pynvml.nvmlDeviceGetCurrentClocksEventReasons(card))
-    except pynvml.NVMLError_FunctionNotFound:  # Drivers before 535 have only the older name.
-        return int(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(card))
+def _ask(functions: tuple[str, ...], *arguments: Any) -> Any:
+    """The answer of the first of these functions that gives one."""
+    failure: Exception = pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+    for name in functions:
+        try:
+            return getattr(pynvml, name)(*arguments)
+        except (AttributeError, _LibraryMismatch):
+            continue
+        except pynvml.NVMLError as error:
+            if error.value not in _NO_SUCH_FUNCTION:
+                failure = error
+    raise failure
+
+
+def _is_misread(processes: list[Any]) -> bool:
+    """The first 535 drivers and nvidia-ml-py 12.535.77 have one more field in a process's struct.
+
+    With a partner that lacks it, every entry after the first is read from the wrong bytes.
+    """
+    return any(
+        process.pid in (0, 2**32 - 1) or hasattr(process, "usedGpuCcProtectedMemory")
+        for process in processes[1:]
+    )
 
 
 @dataclass(frozen=True)
@@ -187,7 +218,7 @@ def _probe() -> GpuReport:
         verdict = "The NVIDIA driver failed" if is_fault(error) else "No usable NVIDIA driver"
         return GpuReport(f"{verdict}: {error}.")
     if not devices.visible(cards, None):
-        errors = "".join(f" GPU {index}: {card.error}." for index, card in enumerate(cards))
+        errors = "".join(f" GPU {card.index}: {card.error}." for card in cards)
         return GpuReport(f"The NVIDIA driver offers no GPU.{errors}")
     ids = devices.requested_ids()
     gpus: list[dict[str, Any]] = []

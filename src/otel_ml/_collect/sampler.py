@@ -4,13 +4,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import pynvml
 
 from otel_ml._base.health import Health
 from otel_ml._base.timing import Deadline, begin_work
-from otel_ml._collect import devices, gpu, host
+from otel_ml._collect import devices, gpu, host, launch
 from otel_ml._model.records import RunKey, Sample
 from otel_ml._record.extensions import Collector
 from otel_ml._record.session import Session
@@ -33,9 +33,18 @@ class SampleCollector(Collector):
             health=self._writer.health,
             interval_s=self._options.sample_interval_s,
             directory=self._options.directory,
-            **self._options.sampler,
+            **self._placement(subject),
         )
         self._sampler.start()
+
+    def _placement(self, subject: RunKey | None) -> dict[str, Any]:
+        """`torch.multiprocessing.spawn` sets no variables, and its ranks tell `init` themselves."""
+        placement = dict(self._options.sampler)
+        has_peers = any((run.info.world_size or 1) > 1 for run in self._writer.runs)
+        seems_alone = placement.get("local_world_size") == 1
+        if subject and has_peers and seems_alone and launch.is_spawned_here():
+            placement.update(local_rank=subject.rank, local_world_size=None)
+        return placement
 
     def stop(self, deadline: Deadline) -> None:
         if self._sampler:
@@ -58,7 +67,7 @@ class Sampler:
         interval_s: float,
         directory: Path,
         local_rank: int = 0,
-        local_world_size: int = 1,
+        local_world_size: int | None = 1,
         scope: Literal["job", "process", "node"] = "job",
         gpu_ids: Sequence[str] | None = None,
     ) -> None:
@@ -156,15 +165,20 @@ class Sampler:
         try:
             cards = devices.find_cards()
         except pynvml.NVMLError as error:
-            if gpu.is_fault(error):
+            if gpu.is_fault(error) or error.value == pynvml.NVML_ERROR_NO_PERMISSION:
                 self._fail_once("gpu:driver", f"No GPU samples: {error}. Check `nvidia-smi`.")
             return []
-        for index, card in enumerate(cards):
-            wanted = self._ids is None or str(index) in self._ids
-            if wanted and card.error is not None and gpu.is_fault(card.error):
-                self._gpu_failed(str(index), card.error)
+        for number, card in enumerate(devices.counted_by_cuda(cards)):
+            if card.error is not None and (self._ids is None or str(number) in self._ids):
+                self._gpu_failed(card.index, card.error)
 
         seen = devices.visible(cards, self._ids)
+        if not seen and (forbidden := [card.index for card in cards if card.is_forbidden]):
+            self._health.warn(
+                "gpu:forbidden",
+                f"No GPU samples: this process may not open GPU {', '.join(forbidden)}, and "
+                "CUDA_VISIBLE_DEVICES numbers only those that it may. Check `nvidia-smi`.",
+            )
         if devices.order_is_uncertain(cards, self._ids):
             self._health.warn(
                 "gpu:order",
