@@ -288,3 +288,31 @@ def test_no_damage_to_a_file_gives_another_exception(tmp_path):
 
 def test_the_example_loads():
     assert len(rules.load(ROOT / "examples/alarms.toml")) >= 5
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "a" + ".a" * 20_000 + " = 1",
+        "." * 20_000,
+        '"a"' + ' . "=,#"' * 20_000 + " = 1",
+        "[[a" + ".''" * 20_000 + "]]",
+        "x = ['#', {a" + ".a" * 20_000 + " = 1}]",
+        'x = ["""a"""", {a' + ".a" * 20_000 + " = 1}]",
+    ],
+    ids=range(6),
+)
+def test_a_key_of_many_dots_is_refused_before_it_is_parsed(tmp_path, line):
+    (tmp_path / "rules.toml").write_text(f"a = '''\n'''\n{line}\n")
+
+    with pytest.raises(ConfigError, match="Line 3 has too many dots"):
+        rules.load("rules.toml")
+
+
+@pytest.mark.parametrize("quote", ['"', "'", '"""', "'''"])
+def test_dots_in_text_and_comments_and_runs_of_line_ends_are_fine(tmp_path, quote):
+    name = "a." * 50
+    text = f"# it's {name}\n[[alarm]]\nname = {quote}{name}{quote}\nwhen = 'nonfinite()'"
+    (tmp_path / "rules.toml").write_bytes(text.encode() + b"\r" * 200_000)
+
+    assert rules.load("rules.toml") == [Alarm(name, "nonfinite()")]

@@ -26,6 +26,13 @@ MAX_FILE_BYTES = 1 << 20
 
 _REQUIRED_KEYS = ("name", "when")
 _KEYS = (*_REQUIRED_KEYS, "for_s", "then", "dry_run", "timeout_s")
+# TOML's strings and comments. Each may lack its end, so that no match is ever given up and retried.
+_NOT_SYNTAX = re.compile(
+    r"""\"{3}(?:[^"\\]+|\\.?|")*?(?:"{3,5}|\Z)|'{3}.*?(?:'{3,5}|\Z)"""
+    r"""|"(?:[^"\\\n]+|\\.?)*"?|'[^'\n]*'?|#[^\n]*""",
+    re.DOTALL,
+)
+_KEY_OF_MANY_PARTS = re.compile(r"(?:\.[^.\n=,]*){8}")
 _EXAMPLE = "[[alarm]]\nname = \"diverged\"\nwhen = 'nonfinite()'"
 
 
@@ -158,11 +165,23 @@ def _decode(data: bytes) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         encoding = error.encoding.upper()
         raise ConfigError(f"Line {line} is not {encoding}. Save it as UTF-8.") from None
+    text = re.sub(r"(?<!\r)\r+\n|\r", "\n", text)
     # Files joined with `cat` have a BOM in the middle, and DOS tools end one with Ctrl-Z.
-    return re.sub(r"(?m)^\ufeff+", "", re.sub(r"\r+\n|\r", "\n", text)).rstrip("\x1a")
+    return re.sub(r"(?m)^\ufeff+", "", text).rstrip("\x1a")
+
+
+def _refuse_dotted_keys(text: str) -> None:
+    """tomllib's time and memory grow with the square of a key's parts. No key of ours has two."""
+    syntax = _NOT_SYNTAX.sub(lambda found: "\n" * found[0].count("\n"), text)
+    if found := _KEY_OF_MANY_PARTS.search(syntax):
+        line = syntax.count("\n", 0, found.start()) + 1
+        raise ConfigError(
+            f"Line {line} has too many dots outside quotes. Write each alarm as in:\n{_EXAMPLE}"
+        )
 
 
 def _parse_toml(text: str) -> dict[str, Any]:
+    _refuse_dotted_keys(text)
     try:
         return dict(tomllib.loads(text))
     except RecursionError:
@@ -194,7 +213,8 @@ def _alarms_in(document: dict[str, Any]) -> list[Alarm]:
     for number, table in enumerate(tables, 1):
         if not isinstance(table, dict):
             raise ConfigError(f"Alarm {number} is not a table. Write each as in:\n{_EXAMPLE}")
-        which = f"Alarm {table.get('name', number)!r:.60}"
+        name = table.get("name")
+        which = f"Alarm {name!r:.60}" if isinstance(name, str) else f"Alarm {number}"
         for key in table:
             if key not in _KEYS:
                 close = difflib.get_close_matches(key.lower(), _KEYS, n=1)
