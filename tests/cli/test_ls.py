@@ -112,3 +112,32 @@ def test_experiments_are_apart_until_ranked():
     assert run("ls").out.count("1 trial: 1 finished") == 2
     ranking = run("ls", "--sort", "loss").out.splitlines()[-2:]
     assert [line.split()[:2] for line in ranking] == [["second", "a"], ["first", "a"]]
+
+
+@pytest.fixture(params=[None, {"note": "only an evaluation"}])
+def sweep_with_a_stranger(request):
+    constants = {f"constant_{n}": n for n in range(30)}
+    sweep = {
+        "a": constants | {"learning_rate": 0.1, "model": {"n_embd": 64}},
+        "odd": request.param,
+        "b": constants | {"momentum": 0.9, "learning_rate": 0.2, "model": {"n_embd": 64}},
+    }
+    for trial, params in sweep.items():
+        with otel_ml.init("e", trial, params, sample_interval_s=0) as ctx:
+            ctx.report({"loss": 1})
+
+
+def test_a_trial_without_the_params_does_not_make_constants_vary(sweep_with_a_stranger):
+    outcome = run("ls", columns=80)
+
+    assert outcome.line("trial")[4:-2] == ["learning_rate", "momentum"]
+    assert outcome.line("b")[4:-2] == ["0.2", "0.9"]
+    assert "more param" not in outcome.out
+
+
+def test_params_can_be_chosen(sweep_with_a_stranger):
+    outcome = run("ls", "--param", "model.*", "-p", "constant_7", columns=40)
+
+    assert outcome.line("trial")[4:-2] == ["model.n_embd", "constant_7"]
+    assert outcome.line("a")[4:-2] == ["64", "7"]
+    assert "Did you mean 'model.n_embd'?" in run("ls", "-p", "n_embd", code=2).err

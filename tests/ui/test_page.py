@@ -3,7 +3,7 @@
 import pytest
 
 import otel_ml
-from support import wait_for
+from support import terminal, wait_for
 from support.ui_archive import MARKUP, ZERO
 from support.ui_browser import Served, chart, drag, drawn, in_url, settle, visit
 
@@ -267,3 +267,19 @@ def test_a_token_leaves_the_address_and_travels_only_in_a_header(page, archive):
     assert token not in server.output
     assert not any(token in r.url.partition("#")[0] for r in page.asked)
     assert not any(r.headers.get("referer") for r in page.asked)
+
+
+def test_a_metric_of_unknown_direction_has_no_best(page, tmp_path):
+    for trial, modes in (("a", {"told": "max"}), ("b", None)):
+        with otel_ml.init("e", trial, modes=modes, sample_interval_s=0) as ctx:
+            for value in (1, 7 if modes else 9, 2):
+                ctx.report({"margin": value, "told": value})
+    terminal.run("ui", "--export", "report.html")
+
+    visit(page, (tmp_path / "report.html").as_uri())
+    page.get_by_role("button", name="Wide").click()
+
+    assert page.inner_text("#trials tbody b") == "9"
+    headings = page.locator("#trials th button").evaluate_all("all => all.map((b) => b.title)")
+    advice = 'For a best, say min or max: init(modes={"margin": "max"})'
+    assert headings[2:5] == [f"Last margin. {advice}", "Last told", "Highest told"]

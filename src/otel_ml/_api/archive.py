@@ -1,5 +1,6 @@
 """`otel_ml.read`: an archive as Arrow tables."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import TypeVar
@@ -8,6 +9,8 @@ import pyarrow as pa
 
 from otel_ml._base import settings
 from otel_ml._base.errors import ArchiveError
+from otel_ml._base.health import log
+from otel_ml._read import hints
 from otel_ml._read.query import Query
 from otel_ml._read.reader import Reader
 from otel_ml._read.table_names import TABLES
@@ -38,6 +41,7 @@ class Archive:
     ) -> None:
         self._reader = Reader(uri, progress)
         self.uri = self._reader.uri
+        self._hinted: set[tuple[str | None, ...]] = set()
 
     def __repr__(self) -> str:
         return f"otel_ml.read({self.uri!r})"
@@ -59,25 +63,28 @@ class Archive:
         self, *names: str, experiment: str | None = None, trial: str | None = None
     ) -> pa.Table:
         """Every stored point of the named metrics, or of all, in the order reported."""
-        return self._query(experiment, trial, lambda query: query.metrics(_checked(names)))
+        return self._by_name("metrics", names, experiment, trial)
 
     def curves(
         self, *names: str, experiment: str | None = None, trial: str | None = None
     ) -> pa.Table:
         """Like `metrics`, from the lowest rank, without the steps that a later attempt redid."""
-        return self._query(experiment, trial, lambda query: query.curves(_checked(names)))
+        return self._by_name("curves", names, experiment, trial)
 
     def summary(
         self, *names: str, experiment: str | None = None, trial: str | None = None
     ) -> pa.Table:
-        """A row per curve: its last, lowest, highest and best values. Only `last` can be NaN."""
-        return self._query(experiment, trial, lambda query: query.summary(_checked(names)))
+        """A row per curve: its last, lowest, highest and best values. Only `last` can be NaN.
+
+        `mode` and `best` are null unless `init(modes=...)` or the name says which way is better.
+        """
+        return self._by_name("summary", names, experiment, trial)
 
     def samples(
         self, *names: str, experiment: str | None = None, trial: str | None = None
     ) -> pa.Table:
         """GPU, host, process and cluster readings, by time."""
-        return self._query(experiment, trial, lambda query: query.samples(_checked(names)))
+        return self._by_name("samples", names, experiment, trial)
 
     def spans(self, *, experiment: str | None = None, trial: str | None = None) -> pa.Table:
         """The spans that have ended, by start."""
@@ -91,9 +98,7 @@ class Archive:
 
     def findings(self, *, experiment: str | None = None, trial: str | None = None) -> pa.Table:
         """What held the experiment back, with the most time lost first: `otel-ml why`."""
-        from otel_ml._analysis import findings
-
-        return self._query(experiment, trial, findings)
+        return self._query(experiment, trial, _findings)
 
     def sql(
         self, query: str, *, experiment: str | None = None, trial: str | None = None
@@ -102,15 +107,38 @@ class Archive:
         from otel_ml._read import sql
 
         def run(asked: Query) -> pa.Table:
-            return sql.run(query, {name: getattr(asked, name) for name in TABLES})
+            analysed = {"findings": functools.partial(_findings, asked)}
+            tables = {name: analysed.get(name) or getattr(asked, name) for name in TABLES}
+            return sql.run(query, tables)
 
         return self._query(experiment, trial, run)
+
+    def _by_name(
+        self, table: str, names: tuple[str, ...], experiment: str | None, trial: str | None
+    ) -> pa.Table:
+        """A name that matches nothing is no error, since a running job may yet report it."""
+
+        def ask(query: Query) -> pa.Table:
+            found = getattr(query, table)(_checked(names))
+            for name, hint in hints.for_missing(query, table, names):
+                if (key := (experiment, trial, name)) not in self._hinted:
+                    self._hinted.add(key)
+                    log.warning("otel_ml: %s", hint)
+            return found
+
+        return self._query(experiment, trial, ask)
 
     def _query(
         self, experiment: str | None, trial: str | None, ask: Callable[[Query], _Result]
     ) -> _Result:
         experiment, trial = (None if name is None else str(name) for name in (experiment, trial))
         return self._reader.ask(experiment, trial, ask)
+
+
+def _findings(query: Query) -> pa.Table:
+    from otel_ml._analysis import findings
+
+    return findings(query)
 
 
 def _checked(names: tuple[str, ...]) -> tuple[str, ...]:

@@ -1,9 +1,13 @@
 """Users' text, as people read it."""
 
+import difflib
 import math
 import re
+from collections.abc import Collection
 
 _DIGITS = re.compile(r"[0-9]+")
+# Control codes, line separators, direction overrides and lone surrogates.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 _HEAD_BYTES = 1024
 _WITH_MARK = ["utf_8", "utf_16", "utf_32"]
@@ -37,3 +41,25 @@ def natural(name: str) -> str:
 def printable(text: str) -> str:
     """With line breaks and terminal controls as escapes."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def safe(value: object, *, lines: bool = False) -> str:
+    """`value` as text that cannot drive a terminal. With `lines`, line breaks and tabs stay."""
+    keep = "\n\t" if lines else ""
+    return _UNSAFE.sub(lambda m: m[0] if m[0] in keep else ascii(m[0])[1:-1], str(value))
+
+
+def listing(names: Collection[str], most: int = 12) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(repr(name) for name in list(names)[:most]) + more
+
+
+def no_such(kind: str, name: str, known: Collection[str]) -> str:
+    """Say that a name is not there, with the likeliest ones that are."""
+    if not known:
+        return f"No {kind} is named {name!r}: there are none."
+    containing = sorted((one for one in known if name.lower() in one.lower()), key=natural)
+    close = [*dict.fromkeys(difflib.get_close_matches(name, known, n=3) + containing)][:3]
+    if close:
+        return f"No {kind} is named {name!r}. Did you mean {listing(close)}?"
+    return f"No {kind} is named {name!r}. Use one of: {listing(sorted(known))}."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import difflib
 import json
 import os
 import re
@@ -18,6 +17,8 @@ import typer
 
 from otel_ml._base import settings
 from otel_ml._base.errors import ConfigError
+from otel_ml._base.text import listing as listing
+from otel_ml._base.text import no_such
 from otel_ml._cli.render import console, safe
 
 if TYPE_CHECKING:
@@ -153,17 +154,7 @@ def where(table: pa.Table, column: str, among: Collection[str]) -> pa.Table:
 
 def unknown(kind: str, name: str, known: Collection[str]) -> ConfigError:
     """The error for a name that is not there, with the likeliest ones that are."""
-    if not known:
-        return ConfigError(f"No {kind} is named {name!r}: there are none.")
-    close = difflib.get_close_matches(name, known, n=3)
-    if close:
-        return ConfigError(f"No {kind} is named {name!r}. Did you mean {listing(close)}?")
-    return ConfigError(f"No {kind} is named {name!r}. Use one of: {listing(sorted(known))}.")
-
-
-def listing(names: Collection[str], most: int = 12) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(repr(name) for name in list(names)[:most]) + more
+    return ConfigError(no_such(kind, name, known))
 
 
 def select_trials(archive: Archive, experiment: str | None, trial: str | None = None) -> list[Row]:

@@ -26,6 +26,7 @@ class Listing:
     def __init__(self, trials: list[Row], summary: pa.Table, modes: Mapping[str, str]) -> None:
         self.trials = [{**trial, "metrics": {}} for trial in trials]
         self.sorted_by: str | None = None
+        self.is_ranking = True  # False once sorted by a metric that has no direction.
         self._summary = summary
         self._modes = modes
         self._loaded: set[str] = set()
@@ -49,7 +50,7 @@ class Listing:
                 trial["metrics"][name] = row
 
     def sort(self, key: str, metrics: Collection[str], *, reverse: bool) -> None:
-        """Best first for a metric, else ascending. Trials without a value come last."""
+        """Best first for a metric that has a best, else ascending. No value comes last."""
         value, descending = self._sort_value(key, metrics)
         ranked = [(_comparable(value(trial)), trial) for trial in self.trials]
         present = [(rank, trial) for rank, trial in ranked if rank is not None]
@@ -70,13 +71,15 @@ class Listing:
         if part == "param":
             return lambda trial: flat(trial["params"]).get(name), False
         self.load([name])
-        descending = direction(self.trials, name) == "max"
-        return lambda trial: trial["metrics"].get(name, {}).get(part), descending
+        mode = direction(self.trials, name)
+        self.is_ranking = mode is not None
+        column = mode if mode and part == "best" else "last"
+        return lambda trial: trial["metrics"].get(name, {}).get(column), mode == "max"
 
 
 def direction(trials: Sequence[Row], metric: str) -> str | None:
-    """Whether `metric` is best at its `min` or `max`. The latest trial has the last word."""
-    having = [trial for trial in trials if metric in trial["metrics"]]
+    """Whether `metric` is best at its `min` or `max`. The latest trial that knows decides."""
+    having = [trial for trial in trials if trial["metrics"].get(metric, {}).get("mode")]
     if not having:
         return None
     return str(max(having, key=lambda trial: trial["start"])["metrics"][metric]["mode"])

@@ -14,13 +14,12 @@ from rich.console import Console
 from rich.text import Text
 
 from otel_ml._base.strict_json import strict
+from otel_ml._base.text import safe as safe
 
 GAP = 2
 ABSENT = "-"
 ARROWS = {"min": " ↓", "max": " ↑"}
 
-# Control codes, line separators, direction overrides and lone surrogates.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _STATUS_STYLES = {
     "running": "cyan",
     "stalled": "yellow",
@@ -34,12 +33,6 @@ _STATUS_STYLES = {
 def console(*, stderr: bool = False) -> Console:
     """A console that takes strings as they are: no markup, emoji codes or highlighting."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-
-
-def safe(value: object, *, lines: bool = False) -> str:
-    """`value` as text that cannot drive a terminal. With `lines`, line breaks and tabs stay."""
-    keep = "\n\t" if lines else ""
-    return _UNPRINTABLE.sub(lambda m: m[0] if m[0] in keep else ascii(m[0])[1:-1], str(value))
 
 
 def text(value: object, style: str = "") -> Text:

@@ -7,6 +7,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from otel_ml._base.errors import ConfigError
 from otel_ml._cli import render
 
 _JSON_COLUMNS = ("params", "attributes", "body")
@@ -39,6 +40,8 @@ def write_jsonl(table: pa.Table, file: BinaryIO) -> None:
 def write_parquet(table: pa.Table, file: BinaryIO) -> None:
     from pyarrow import parquet
 
+    if file.isatty():
+        raise ConfigError("Parquet is not for terminals. Add: --output FILE.parquet")
     parquet.write_table(table, file, compression="zstd")
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.text import Text
 
-from otel_ml._cli import plot, render
+from otel_ml._cli import metric_names, plot, render
 from otel_ml._cli.common import Row, where
 from otel_ml._cli.listing import flat
 from otel_ml._read.arrow import to_numpy
@@ -124,7 +124,7 @@ def _metrics(metrics: dict[str, Row], all_metrics: bool) -> Iterator[Text]:
     header = ["metric", "last", "best", "at step", "points", "× NaN or inf" if broken else ""]
     body = [
         [
-            Text.assemble(render.text(name, "blue"), (render.ARROWS[row["mode"]], "dim")),
+            Text.assemble(render.text(name, "blue"), (render.ARROWS.get(row["mode"], ""), "dim")),
             *(render.measure(row[column]) for column in ("last", "best", "best_step", "count")),
             Text(f"{row['nonfinite']:,}" if row["nonfinite"] else "", "red"),
         ]
@@ -132,6 +132,9 @@ def _metrics(metrics: dict[str, Row], all_metrics: bool) -> Iterator[Text]:
     ]
     yield render.grid(header, body, right=range(1, 6))
     yield from _more(len(metrics), len(shown), "more metric", "--metric or --json")
+    unranked = [name for name, row in shown if not row["mode"]]
+    for line in metric_names.without_best(unranked, has_option=False):
+        yield render.text(line, "dim")
 
 
 def _attempts(ranks: Sequence[Row], failures: Sequence[Row]) -> Iterator[Text]:

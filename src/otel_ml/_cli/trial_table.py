@@ -1,18 +1,20 @@
 """The table of `ls`: as many params and metrics as fit the terminal."""
 
 import collections
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rich.console import Console
 from rich.text import Text
 
-from otel_ml._cli import common, render
+from otel_ml._cli import common, metric_names, render
 from otel_ml._cli.common import Row
 from otel_ml._cli.listing import Listing, direction, flat
 
-_NARROWEST_METRIC = len("last  best") + render.GAP
-_WIDEST_PARAM = 20
+_NARROWEST_METRIC = len("last") + render.GAP
+_WIDEST_PARAM, _WIDEST_PARAM_NAME = 20, 32
+_MAX_KINDS = 64  # Sets of param names that are compared, each with each.
 
 
 @dataclass
@@ -20,6 +22,7 @@ class _TableColumn:
     heading: Text
     cells: list[Text]
     right: bool = False
+    metric: str = ""
 
     @property
     def width(self) -> int:
@@ -27,11 +30,17 @@ class _TableColumn:
 
 
 def print_trials(
-    out: Console, listing: Listing, trials: list[Row], metrics: Sequence[str], *, all_of: bool
+    out: Console,
+    listing: Listing,
+    trials: list[Row],
+    metrics: Sequence[str],
+    chosen_params: Sequence[str],
+    *,
+    all_of: bool,
 ) -> None:
-    """With `all_of`, every one of `metrics` is shown even if the lines grow too long."""
+    """`chosen_params`, and with `all_of` all `metrics`, are shown even if lines grow too long."""
     experiments = list(dict.fromkeys(trial["experiment"] for trial in trials))
-    params = _param_columns(trials, listing.sorted_by)
+    params = _param_columns(trials, listing.sorted_by, chosen_params)
     candidates = metrics if all_of else metrics[: out.width // _NARROWEST_METRIC + 1]
     listing.load(candidates)
     results = [_metric_column(trials, name, out.width // 3) for name in candidates]
@@ -39,6 +48,8 @@ def print_trials(
 
     # Names are what the next command needs, so they are cut last, and never in a pipe.
     others = _fixed_columns(trials)
+    if chosen_params:
+        others, params = others + params, []
     labels = ("experiment", "trial") if len(experiments) > 1 else ("trial",)
     room = out.width + render.GAP - sum(column.width for column in (*others, *results[:needed]))
     longest = max(room // len(labels) - render.GAP, 16) if out.is_terminal else 10_000
@@ -68,7 +79,11 @@ def print_trials(
         "metric": len(metrics) - len(shown_results),
     }
     if what := " and ".join(render.count(n, f"more {noun}") for noun, n in hidden.items() if n):
-        out.print(f"{what}: widen the window, or use --metric or --json.", style="dim")
+        out.print(f"{what}: widen the window, or use --param, --metric or --json.", style="dim")
+    unranked = [one.metric for one in shown_results if not direction(trials, one.metric)]
+    if listing.is_ranking:  # Otherwise the note on the order has said it.
+        for line in metric_names.without_best(unranked, has_option=True):
+            out.print(render.text(line, "dim"))
     if differing := [trial["trial"] for trial in trials if trial["changed_params"]]:
         note = (
             f"The attempts of {common.listing(differing, 3)} have different params, and the "
@@ -103,21 +118,40 @@ def _fixed_columns(trials: list[Row]) -> list[_TableColumn]:
     ]
 
 
-def _param_columns(trials: list[Row], first: str | None) -> list[_TableColumn]:
-    """The params that tell these trials or their attempts apart, and the one to sort by."""
+def _param_columns(
+    trials: list[Row], first: str | None, chosen: Sequence[str]
+) -> list[_TableColumn]:
+    """The param to sort by, then the chosen or else those that tell trials or attempts apart."""
     params = [flat(trial["params"]) for trial in trials]
-    changed = {name for trial in trials for name in trial["changed_params"]}
-    names = dict.fromkeys(name for own in params for name in own)
+    changed = [name for trial in trials for name in trial["changed_params"]]
+    present = {name for own in params for name in own}
     columns = []
-    for name in sorted(names, key=lambda name: (name != first, name not in changed)):
-        values = [own.get(name) for own in params]
-        if name != first and name not in changed and all(value == values[0] for value in values):
+    for name in dict.fromkeys([first or "", *(chosen or [*changed, *_varying(params)])]):
+        if name not in present:
             continue
         cells = [_param_cell(trial, own, name) for trial, own in zip(trials, params, strict=True)]
-        heading = Text(render.shorten(render.safe(name), _WIDEST_PARAM), "magenta")
-        numeric = all(isinstance(value, int | float | None) for value in values)
+        title = render.safe(name)
+        heading = Text(title if chosen else render.shorten(title, _WIDEST_PARAM_NAME), "magenta")
+        numeric = all(isinstance(own.get(name), int | float | None) for own in params)
         columns.append(_TableColumn(heading, cells, right=numeric))
     return columns
+
+
+def _varying(params: list[Row]) -> list[str]:
+    """The params that have several values, then those that only some trials of a kind have."""
+    first_value: Row = {}
+    differing: set[str] = set()
+    for own in params:
+        differing.update(n for n, value in own.items() if first_value.setdefault(n, value) != value)
+    # A trial that lacks most of another's params died early or is of another kind. To count what it
+    # lacks would make every constant a column.
+    optional: set[str] = set()
+    kinds = collections.Counter(map(frozenset, params)).most_common(_MAX_KINDS)
+    for (one, _), (other, _) in itertools.permutations(kinds, 2):
+        if 2 * len(one & other) >= len(one):
+            optional |= one - other
+    varying = [name for name in first_value if name in differing or name in optional]
+    return sorted(varying, key=lambda name: name not in differing)
 
 
 def _param_cell(trial: Row, params: Row, name: str) -> Text:
@@ -133,14 +167,19 @@ def _metric_column(trials: list[Row], name: str, widest: int) -> _TableColumn:
     """Last and best side by side under the metric's name, the winner in green."""
     mode = direction(trials, name)
     summaries = [trial["metrics"].get(name, {}) for trial in trials]
-    bests = [summary["best"] for summary in summaries if summary.get("best") is not None]
-    winner = (max if mode == "max" else min)(bests) if len(bests) > 1 else None
-    pairs = [(Text("last", "not bold"), Text("best", "not bold"))]
-    for summary in summaries:
-        best = summary.get("best")
-        style = "bold green" if best == winner else ""
-        pairs.append((render.measure(summary.get("last")), render.measure(best, style)))
-    width = max(len(best) for _, best in pairs) + render.GAP
-    labels, *cells = [Text.assemble(last, " " * (width - len(best)), best) for last, best in pairs]
     title = render.shorten(render.safe(name), widest) + render.ARROWS.get(mode or "", "")
-    return _TableColumn(Text.assemble((title, "blue"), "\n", labels), cells, right=True)
+    lasts = [Text("last", "not bold"), *(render.measure(one.get("last")) for one in summaries)]
+    labels, *cells = _beside_bests(lasts, summaries, mode) if mode else lasts
+    heading = Text.assemble((title, "blue"), "\n", labels)
+    return _TableColumn(heading, cells, right=True, metric=name)
+
+
+def _beside_bests(lasts: list[Text], summaries: list[Row], mode: str) -> list[Text]:
+    values = [summary.get(mode) for summary in summaries]
+    rivals = [value for value in values if value is not None]
+    winner = (max if mode == "max" else min)(rivals) if len(rivals) > 1 else None
+    bests = [Text("best", "not bold")]
+    bests += [render.measure(value, "bold green" if value == winner else "") for value in values]
+    width = max(map(len, bests)) + render.GAP
+    pairs = zip(lasts, bests, strict=True)
+    return [Text.assemble(last, " " * (width - len(best)), best) for last, best in pairs]

@@ -4,17 +4,15 @@ import functools
 import re
 from typing import Literal
 
+from otel_ml._model import metric_words
+
 Role = Literal["checkpoint", "aside", "input", "wait", "work"]
 
 TIMER_PREFIX = "time/"
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _HELD_OUT = {"val", "valid", "validation", "eval", "evaluation", "test"}
-_LOWER_IS_BETTER = {"loss", "error", "err", "time"}
-_HIGHER_IS_BETTER = {"acc", "accuracy", "auc", "auroc", "ap", "map", "iou", "miou", "dice", "bleu"}
-_HIGHER_IS_BETTER |= {"rouge", "precision", "recall", "reward", "return", "score", "psnr", "ssim"}
-_HIGHER_IS_BETTER |= {"ndcg", "mrr", "throughput", "success"}
-_HIGHER_WITH_DIGITS = re.compile(r"(?i)(?<![a-z])(f1|r2|top_?\d|per_s)")
+_PIECE = re.compile(rf"{_WORD.pattern}|[0-9]+|/")
 _RESULT = re.compile(r"(?i)loss|acc|reward|score|error|perplexity|auc|f1")
 # The first match counts: `data_wait` is input, and `val_data` is set aside with validation.
 _ROLES: dict[Role, re.Pattern[str]] = {
@@ -32,10 +30,48 @@ def words(name: str) -> tuple[str, ...]:
     return tuple(word.lower() for word in _WORD.findall(name))
 
 
-def guess_mode(name: str) -> str:
-    """Whether it is likelier to be best at its "min" or at its "max"."""
-    higher = not _HIGHER_IS_BETTER.isdisjoint(words(name)) or _HIGHER_WITH_DIGITS.search(name)
-    return "max" if higher and _LOWER_IS_BETTER.isdisjoint(words(name)) else "min"
+@functools.lru_cache(maxsize=4096)
+def known_mode(name: str) -> str | None:
+    """Whether it is best at its "min" or at its "max". None if its name leaves any doubt."""
+    text = _spelled_out(name)
+    if metric_words.SPREAD.search(text):
+        return None
+    if metric_words.SPEED.search(text):
+        return None if metric_words.LOWER.search(text) else "max"
+    if is_timer(name):
+        return None if metric_words.RUNNING_TOTAL.search(text) else "min"
+    if metric_words.NEGATED_ERROR.search(text):
+        return "max"
+    if metric_words.STATISTIC.search(text):
+        return None
+    # `kl_loss` is a loss, and `loss_weight` and `weight/loss` are not.
+    about = text.rpartition("/")[0] if text.endswith(" loss") else text
+    return None if metric_words.SETTING.search(about) else _mode_of_measure(text)
+
+
+def _spelled_out(name: str) -> str:
+    """In the form that `metric_words` describes."""
+    plain = metric_words.ODDLY_CASED.sub(lambda word: f" {word[0].lower()} ", name)
+    text = " ".join(_PIECE.findall(plain.replace("@", " at "))).lower()
+    return " ".join(metric_words.MISLEADING.sub("", text).split())
+
+
+def _mode_of_measure(text: str) -> str | None:
+    if lower := list(metric_words.LOWER.finditer(text)):
+        # `f1_loss` and `loss/dice` are losses, but `loss/f1` and `mae/top1` could be either.
+        rest = text[lower[-1].end() :]
+        is_in_doubt = metric_words.HIGHER.search(rest) or (
+            metric_words.HIGHER_BY_ITSELF.search(rest) and not metric_words.LOSS.search(text)
+        )
+        return None if is_in_doubt else "min"
+    is_higher = (
+        metric_words.HIGHER.search(text)
+        or metric_words.HIGHER_BY_ITSELF.search(text)
+        or metric_words.PLAIN_SCORE.search(text)
+    )
+    if metric_words.DURATION.search(text):
+        return None if is_higher or metric_words.RUNNING_TOTAL.search(text) else "min"
+    return "max" if is_higher or metric_words.BENCHMARK.search(text.rpartition("/")[2]) else None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -47,7 +83,9 @@ def role(name: str) -> Role:
 
 def is_result(name: str) -> bool:
     """Whether it says how good the model is."""
-    return bool(_RESULT.search(name))
+    text = _spelled_out(name)
+    is_pace = metric_words.SPEED.search(text) or metric_words.DURATION.search(text)
+    return bool(_RESULT.search(name) or (known_mode(name) and not is_pace))
 
 
 def is_timer(name: str) -> bool:

@@ -36,11 +36,12 @@ class CurvePart(NamedTuple):
 class Query:
     """About one experiment, one trial or everything. Good until its reader reads on.
 
-    Each of `table_names.TABLES` is a method, which gives the Arrow table that `Archive` describes.
+    Each of `table_names.TABLES` but `findings` is a method, which gives the Arrow table that
+    `Archive` describes.
     """
 
     def __init__(self, store: Store, experiment: str | None, trial: str | None) -> None:
-        self._store, self._experiment = store, experiment
+        self._store, self.experiment, self.trial = store, experiment, trial
         self._scope = Scope(store, experiment, trial)
         self.now = Moment(time.time_ns(), process.is_alive)
         # The same object for as long as the archive only grows. What is worked out from one query
@@ -127,9 +128,11 @@ class Query:
 
     # Overviews
 
-    def metric_names(self) -> list[str]:
-        known = self._store.catalogue.names.items
-        return [known[number] for number in np.unique(self._scope.index()["name"]).tolist()]
+    def metric_names(self, among: Sequence[str] = ()) -> list[str]:
+        return self._names_in(self._scope.index(among))
+
+    def sample_names(self, among: Sequence[str] = ()) -> list[str]:
+        return self._names_in(self._store.index("samples", self._scope.selected, among))
 
     def step_ranges(self) -> dict[str, tuple[int, int]]:
         """The lowest and highest step of each trial that has reported, by its name."""
@@ -154,7 +157,7 @@ class Query:
 
     def problems(self) -> list[str]:
         """The damaged files of its experiment. Each problem begins with its file's path."""
-        return list(filter(Selection(self._experiment).admits, self._store.feed.problems))
+        return list(filter(Selection(self.experiment).admits, self._store.feed.problems))
 
     def version(self) -> str:
         """Equal for two queries if they have the same data."""
@@ -164,6 +167,10 @@ class Query:
         sizes = [int(index["count"].sum()) for index in numeric] + list(map(len, textual))
         last_ns = sorted(store.catalogue.periods[at][1] for at in np.flatnonzero(selected))
         return hashlib.blake2s(repr((sizes, last_ns)).encode(), digest_size=8).hexdigest()
+
+    def _names_in(self, index: Columns) -> list[str]:
+        known = self._store.catalogue.names.items
+        return [known[number] for number in np.unique(index["name"]).tolist()]
 
     @functools.cached_property
     def _points_by_stream(self) -> tuple[Columns, Array, Array]:

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from otel_ml._base.errors import ArchiveError
 from otel_ml._base.health import log
+from otel_ml._base.text import printable
 from otel_ml._format.layout import Selection
 from otel_ml._read.cache import Unusable
 from otel_ml._read.feed import Progress
@@ -43,7 +44,7 @@ class Reader:
             for problem in self.problems:
                 if problem not in self._logged:
                     self._logged.add(problem)
-                    log.warning("otel_ml: %s", problem)
+                    log.warning("otel_ml: %s", printable(problem))
             return question(self.query(experiment, trial))
 
         return self.run(answer)

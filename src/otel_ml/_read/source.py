@@ -1,5 +1,6 @@
 """Which files of a folder or an S3 prefix make up an archive."""
 
+import errno
 import os
 from pathlib import Path
 from typing import Protocol
@@ -7,11 +8,15 @@ from typing import Protocol
 from otel_ml._base.errors import ArchiveError
 from otel_ml._base.health import log
 from otel_ml._base.secrets import scrub
+from otel_ml._base.text import printable
 from otel_ml._format import layout
 from otel_ml._read.s3 import S3Source
 from otel_ml._storage import address
 from otel_ml._storage.folder import FolderStorage
 from otel_ml._storage.interface import Entry, FolderListing
+
+# Somebody else's folder, or a link that leads nowhere, must not close the whole archive.
+_LEFT_OUT = (errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENOTDIR, errno.ENAMETOOLONG)
 
 
 class Source(Protocol):
@@ -32,14 +37,14 @@ def open_source(uri: str | os.PathLike[str]) -> Source:
         return S3Source(text)
     if "://" in text:
         raise ArchiveError(f"Cannot read {scrub(text)}. Give a folder or s3://bucket/prefix.")
-    return Folder(Path(text).expanduser())
+    return Folder(Path(os.path.expanduser(text)))
 
 
 class Folder:
     parallel = 1
 
     def __init__(self, path: Path) -> None:
-        if not path.exists():
+        if not os.path.exists(path):
             raise ArchiveError(
                 f"There is no archive at {path}. Give the `directory` of otel_ml.init(), or make "
                 "one with `otel-ml demo`."
@@ -53,10 +58,11 @@ class Folder:
         self.uri = self.identity = str(path)
         self._only_file = path.name if path.is_file() else None
         self._storage = FolderStorage(path.parent if self._only_file else path)
-        self._forbidden: set[str] = set()
+        self._left_out: set[str] = set()
 
     def list(self, selection: layout.Selection) -> list[Entry]:
-        entries, to_list, link_targets = [], [""], {self.uri}
+        # A link to a folder above the archive would take in all that lies beside it.
+        entries, to_list, link_targets = [], [""], {self.uri, *map(str, Path(self.uri).parents)}
         while to_list:
             files, folders = self._list(to_list.pop())
             entries += files
@@ -67,7 +73,8 @@ class Folder:
                 if not (layout.may_hold_records(name) and selection.admits(name)):
                     continue
                 # Links can form a loop, so each target is entered once.
-                if os.path.islink(path := self._storage.local_path(folder)):
+                path = self._storage.local_path(folder)
+                if os.path.islink(path) and os.path.isdir(path):
                     if (target := os.path.realpath(path)) in link_targets:
                         continue
                     link_targets.add(target)
@@ -89,10 +96,11 @@ class Folder:
         except FileNotFoundError:
             pass
         except OSError as error:
-            # Somebody else's folder must not close the whole archive.
-            if not (folder and isinstance(error, PermissionError)):
+            if not (folder and error.errno in _LEFT_OUT):
                 raise ArchiveError(f"Cannot list {error.filename}: {error.strerror}.") from None
-            if folder not in self._forbidden and not folder.endswith("lost+found/"):
-                log.warning("otel_ml: %s is left out: %s.", error.filename, error.strerror)
-            self._forbidden.add(folder)
+            if folder not in self._left_out and not folder.endswith("lost+found/"):
+                log.warning(
+                    "otel_ml: %s is left out: %s.", printable(error.filename), error.strerror
+                )
+            self._left_out.add(folder)
         return FolderListing(files=[], folders=[])

@@ -1,3 +1,6 @@
 """The tables that a query gives. They are listed apart from it so that `--help` loads no Arrow."""
 
-TABLES = ("trials", "attempts", "metrics", "curves", "summary", "samples", "spans", "events")
+TABLES = (
+    *("trials", "attempts", "metrics", "curves", "summary"),
+    *("samples", "spans", "events", "findings"),
+)

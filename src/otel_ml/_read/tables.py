@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from otel_ml._model.life_cycle import TRIAL_START
-from otel_ml._model.names import guess_mode
+from otel_ml._model.names import known_mode
 from otel_ml._read import arrow, curves, series
 from otel_ml._read.arrow import INT, TEXT, TIME, Array, Columns, take
 from otel_ml._read.scope import Scope
@@ -41,9 +41,9 @@ def summary(scope: Scope, names: Sequence[str]) -> Any:
     found = curves.summarise(scope.store, curves.choose(scope.index(names), scope.starts))
     known = scope.catalogue.names.items
     said = [trial.modes() for trial in scope.trials]
-    guess = functools.cache(guess_mode)
+    by_name = functools.cache(known_mode)
     pairs = zip(found["trial"].tolist(), found["name"].tolist(), strict=True)
-    modes = [said[trial].get(known[name]) or guess(known[name]) for trial, name in pairs]
+    modes = [said[trial].get(known[name]) or by_name(known[name]) for trial, name in pairs]
     higher = np.array([mode == "max" for mode in modes], bool)
     for best, suffix in (("best", ""), ("best_step", "_step")):
         found[best] = np.where(higher, found[f"max{suffix}"], found[f"min{suffix}"])
@@ -55,12 +55,12 @@ def summary(scope: Scope, names: Sequence[str]) -> Any:
     }
     for name in ("count", "nonfinite", "last", "last_step"):
         columns[name] = arrow.numbers(found[name])
-    for name in ("min", "min_step", "max", "max_step", "mode", "best", "best_step"):
-        columns[name] = (
-            arrow.column(modes, TEXT)
-            if name == "mode"
-            else arrow.numbers(found[name], None, finite)
-        )
+    for name in ("min", "min_step", "max", "max_step"):
+        columns[name] = arrow.numbers(found[name], None, finite)
+    columns["mode"] = arrow.column(modes, TEXT)
+    has_best = finite & np.array([mode is not None for mode in modes], bool)
+    for name in ("best", "best_step"):
+        columns[name] = arrow.numbers(found[name], None, has_best)
     return arrow.from_arrays(columns)
 
 

@@ -112,11 +112,18 @@ class ExperimentPage:
         }
 
     def values(self, names: Sequence[str]) -> dict[str, dict[str, Row]]:
-        """The last and best value of each name, by trial."""
+        """The last and best value of each name, by trial.
+
+        The latest trial that knows which way is better decides. If none does, there is no best.
+        """
         found: dict[str, dict[str, Row]] = {name: {} for name in names}
-        columns = ["name", "trial", "last", "best", "best_step", "mode"]
-        for row in events.rows(self.query.summary(names).select(columns)) if names else ():
-            found[row.pop("name")][row.pop("trial")] = row
+        rows = events.rows(self.query.summary(names)) if names else []
+        modes = {row["name"]: row["mode"] for row in rows if row["mode"]}
+        for row in rows:
+            mode = modes.get(row["name"])
+            best, step = (row[mode], row[f"{mode}_step"]) if mode else (None, None)
+            figures = {"last": row["last"], "best": best, "best_step": step, "mode": mode}
+            found[row["name"]][row["trial"]] = figures
         return found
 
 

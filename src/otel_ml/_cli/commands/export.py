@@ -53,8 +53,6 @@ def command(
         raise common.unknown("table", table, TABLES)
     if metric and table not in _WITH_METRICS:
         raise ConfigError(f"--metric goes with --table {', '.join(_WITH_METRICS)}; not {table}.")
-    if file_format == "parquet" and output is None and sys.stdout.isatty():
-        raise ConfigError("Parquet is not for terminals. Add: --output FILE.parquet")
     if file_format == "tensorboard" and (output is None or metric or table != "metrics"):
         raise ConfigError("--format tensorboard needs --output FOLDER, and no --table or --metric.")
 

@@ -1,5 +1,6 @@
 """`otel-ml ls`"""
 
+import sys
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -7,7 +8,7 @@ import typer
 
 from otel_ml._base.errors import ConfigError
 from otel_ml._cli import common, metric_names, render
-from otel_ml._cli.listing import Listing
+from otel_ml._cli.listing import Listing, flat
 from otel_ml._cli.trial_table import print_trials
 
 if TYPE_CHECKING:
@@ -44,6 +45,15 @@ def command(
         ),
     ] = None,
     as_json: common.JsonOption = False,
+    param: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--param",
+            "-p",
+            metavar="NAME",
+            help="Only this param. Takes wildcards; repeatable. Left out: those that vary.",
+        ),
+    ] = None,
 ) -> None:
     """List trials with their status, params, and last and best values."""
     for name in status or ():
@@ -58,8 +68,15 @@ def command(
     trials = [trial for trial in everything if not status or trial["status"] in status]
     listing = Listing(trials, summary, _modes(mode or (), known))
     metrics = metric_names.choose(known, metric)
+    params = {name for trial in everything for name in flat(trial["params"])} if param else set()
+    chosen = metric_names.matching("param", params, param or ())
     if trials:
         listing.sort(sort or "start", known, reverse=reverse)
+    if not listing.is_ranking:
+        order = "highest" if reverse else "lowest"
+        hint = metric_names.without_best([str(listing.sorted_by)], has_option=True)
+        note = " ".join([f"Sorted by last value, {order} first.", *hint])
+        print(render.safe(note), file=sys.stderr)
     if listing.sorted_by is not None and listing.sorted_by in known:
         metrics = list(dict.fromkeys([listing.sorted_by, *metrics]))
 
@@ -75,7 +92,7 @@ def command(
             ]
         )
     elif trials:
-        _print(listing, metrics, together=sort is not None, all_of=bool(metric))
+        _print(listing, metrics, chosen, together=sort is not None, all_of=bool(metric))
     elif everything:
         print(f"None of {render.count(len(everything), 'trial')} is {' or '.join(status or ())}.")
     else:
@@ -96,7 +113,9 @@ def _modes(settings: Sequence[str], known: Collection[str]) -> dict[str, str]:
     return modes
 
 
-def _print(listing: Listing, metrics: list[str], *, together: bool, all_of: bool) -> None:
+def _print(
+    listing: Listing, metrics: list[str], params: list[str], *, together: bool, all_of: bool
+) -> None:
     """A table per experiment, each with its own columns; a ranking is one table."""
     out = render.console()
     groups: dict[str, list[common.Row]] = {}
@@ -106,4 +125,5 @@ def _print(listing: Listing, metrics: list[str], *, together: bool, all_of: bool
         if position:
             out.print()
         present = listing.metric_names({trial["experiment"] for trial in trials})
-        print_trials(out, listing, trials, [n for n in metrics if n in present], all_of=all_of)
+        shown = [name for name in metrics if name in present]
+        print_trials(out, listing, trials, shown, params, all_of=all_of)

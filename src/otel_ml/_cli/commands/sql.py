@@ -19,7 +19,7 @@ def command(
 ) -> None:
     """Query an archive with SQL.
 
-    The tables are trials, attempts, metrics, curves, summary, samples, spans and events.
+    The tables are trials, attempts, metrics, curves, summary, samples, spans, events and findings.
     The query "describe trials" lists the columns of one.
     """
     import pyarrow as pa

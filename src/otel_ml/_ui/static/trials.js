@@ -116,13 +116,19 @@ export class Trials {
       const higher = trials.some((trial) => of(trial)?.mode === "max");
       const bests = trials.map((trial) => of(trial)?.best).filter(Number.isFinite);
       const top = bests.length > 1 ? Math[higher ? "max" : "min"](...bests) : null;
-      return ["last", "best"].map((which) => ({
+      const hasNoBest = trials.some((trial) => of(trial)?.mode === null);
+      const advice = `. For a best, say min or max: init(modes={${JSON.stringify(name)}: "max"})`;
+      const hints = {
+        last: `Last ${name}${hasNoBest ? advice : ""}`,
+        best: `${higher ? "Highest" : "Lowest"} ${name}`,
+      };
+      return (hasNoBest ? ["last"] : ["last", "best"]).map((which) => ({
         id: `${which}:${name}`,
         over: which === "last" ? name : "",
         title: which,
         numeric: true,
         descending: higher,
-        hint: which === "best" ? `${higher ? "Highest" : "Lowest"} ${name}` : `Last ${name}`,
+        hint: hints[which],
         value: (trial) => of(trial)?.[which],
         show: (value) =>
           h(
