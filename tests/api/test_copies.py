@@ -1,0 +1,101 @@
+"""A context that is copied, pickled or sent to a worker."""
+
+import copy
+import json
+import pickle
+
+import pytest
+
+import otel_ml
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.copy, copy.deepcopy, lambda ctx: pickle.loads(pickle.dumps(ctx))]
+)
+def test_a_copy_in_the_same_process_is_the_same_context(duplicate, column):
+    with otel_ml.init(strict=True) as ctx:
+        ctx.report({"loss": 1})
+        duplicate(ctx).report({"loss": 2})
+        ctx.report({"loss": 3})
+
+    assert column("metrics", "step") == [0, 1, 2] and ctx.stats()["written"] == 3
+
+
+POOLS = {
+    "spawn": "multiprocessing.get_context('spawn').Pool(2)",
+    "fork": "multiprocessing.get_context('fork').Pool(2)",
+    "forkserver": "multiprocessing.get_context('forkserver').Pool(2)",
+    "executor": "ProcessPoolExecutor(2, multiprocessing.get_context('spawn'))",
+}
+
+
+@pytest.mark.parametrize("pool", POOLS)
+def test_a_pools_workers_record_into_the_trial_and_need_no_flush(script, receiver, column, pool):
+    child = script(f"""
+        import multiprocessing, otel_ml
+        from concurrent.futures import ProcessPoolExecutor
+
+        def work(task):
+            ctx, number = task
+            with ctx.span("part"):
+                ctx.report({{"score": number}}, step=number)
+            if number == 3:
+                ctx.set_params({{"found": 3}})
+                with ctx.trial("fold") as trial:
+                    trial.report({{"acc": 1}})
+
+        if __name__ == "__main__":
+            with otel_ml.init("e", "t", {{"lr": 1}}, send_to={receiver.url!r}) as ctx:
+                with {POOLS[pool]} as pool:
+                    list(pool.map(work, [(ctx, number) for number in range(8)]))
+                ctx.set_params({{"done": True}})
+    """)
+    assert child.communicate() == ("", "")
+
+    for archive in (None, receiver.folder):
+        assert sorted(column("metrics", "step", "score", archive=archive)) == list(range(8))
+        assert column("spans", "name", archive=archive).count("part") == 8
+        rows = {row["trial"]: row for row in otel_ml.read(archive).trials().to_pylist()}
+        assert [(rows[t]["status"], rows[t]["attempts"]) for t in ("t", "fold")] == [
+            ("finished", 1)
+        ] * 2
+        assert json.loads(rows["t"]["params"]) == {"lr": 1, "found": 3, "done": True}
+
+
+def test_a_context_that_was_saved_with_a_model_loads_and_changes_nothing(script, column, tmp_path):
+    saving = script("""
+        import pickle, otel_ml
+        with otel_ml.init(trial="t", send_to=[lambda batch: None]) as ctx:
+            ctx.report({"loss": 1})
+            pickle.dump({"ctx": ctx}, open("model.pickle", "wb"))
+    """)
+    assert saving.wait() == 0
+    files = sorted(tmp_path.glob("otel-ml-data/**/*"))
+
+    loading = script("""
+        import pickle, threading
+        ctx = pickle.load(open("model.pickle", "rb"))["ctx"]
+        ctx.report({"loss": 2})
+        ctx.close()
+        print(ctx.name, ctx.stats()["dropped"], threading.active_count())
+    """)
+    output, errors = loading.communicate()
+
+    assert output == "t {'closed': 1} 1\n" and "after close()" in errors
+    assert sorted(tmp_path.glob("otel-ml-data/**/*")) == files
+    assert column("metrics", "value") == [1]
+
+
+def test_a_worker_that_cannot_see_the_senders_journal_says_how_to_send_its_own(script, tmp_path):
+    with otel_ml.init(directory="data", sample_interval_s=0) as ctx:
+        sent = pickle.dumps(ctx).replace(b"/data", b"/else")
+        (tmp_path / "sent").write_bytes(sent)
+        worker = script("import pickle; pickle.load(open('sent', 'rb')).report({'loss': 1})")
+        errors = worker.communicate()[1]
+
+    assert "otel-ml sync" in errors and otel_ml.read("else").metrics().num_rows == 1
+
+
+def test_a_pickle_holds_no_destination_and_no_parameter():
+    with otel_ml.init(params={"note": "private"}, send_to=[lambda batch: None]) as ctx:
+        assert b"private" not in pickle.dumps(ctx)
