@@ -245,3 +245,46 @@ def test_sync_serves_every_process_of_a_machine(page):
             sidecar.kill()
             for rank in ranks:
                 rank.close()
+
+
+def test_an_error_in_rendering_is_counted_and_the_next_scrape_works(ctx, page, caplog):
+    ctx.report({"loss": 1})
+    assert ctx.flush(60)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(latest.LatestValues, "gauges", lambda self: 1 / 0)
+        with pytest.raises(urllib.error.HTTPError, match="500"):
+            urllib.request.urlopen(f"http://{page}/metrics")
+
+    assert ctx.stats()["errors"] == [
+        "Rendering /metrics failed: ZeroDivisionError: division by zero"
+    ]
+    wait_for(lambda: shown(ctx, page, "otel_ml_errors_total", "reason") == {None: 1})
+    wait_for(lambda: ctx.stats()["errors"][0].startswith("Earlier, and over now"))
+    caplog.clear()
+
+
+@pytest.mark.parametrize(
+    ("fork", "ending"),
+    [
+        ("os.fork()", "ctx.close()"),
+        ("os.fork()", "os._exit(0)"),
+        ("ctypes.PyDLL(None).fork()", "ctx.close()"),
+    ],
+)
+def test_a_forked_child_that_outlives_its_parent_does_not_keep_the_port(script, page, fork, ending):
+    parent = script(f"""
+        import ctypes, os, urllib.request, otel_ml
+        ctx = otel_ml.init(send_to="prometheus://{page}")
+        if {fork} == 0:
+            os.write(1, b"forked\\n")
+            os.read(0, 1)
+            os._exit(0)
+        urllib.request.urlopen("http://{page}/metrics").read()
+        {ending}
+    """)
+    with parent.stdin:  # The child lives until this is closed.
+        assert parent.stdout.readline() == "forked\n" and parent.wait() == 0
+
+        with otel_ml.init(send_to=f"prometheus://{page}") as ctx:
+            ctx.report({"loss": 1})
+            assert shown(ctx, page) == {"loss": 1}

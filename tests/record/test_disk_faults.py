@@ -55,6 +55,7 @@ def test_a_disk_that_refuses_and_recovers_loses_nothing(disk, said, code):
 
     assert otel_ml.read().metrics("m0")["step"].to_pylist() == list(range(300))
     assert len(said("otel_ml: Cannot write")) == 1 and not ctx.stats()["dropped"]
+    assert ctx.stats()["errors"][0].startswith("Earlier, and over now: Cannot write")
 
 
 def test_after_a_quota_error_the_scripts_own_error_comes_out(disk, tmp_path, monkeypatch):
@@ -108,6 +109,8 @@ def test_a_stalled_disk_holds_up_neither_the_loop_nor_the_exit(disk, said):
     assert said("s for the disk") and ctx.stats()["dropped"]["close_timeout"] > 0
     assert_accounted(ctx)
     release.set()
+    wait_for(lambda: "close_timeout" not in ctx.stats()["dropped"])
+    assert_accounted(ctx)
 
 
 def test_recording_goes_on_when_the_folder_is_deleted(column):

@@ -7,6 +7,7 @@ from otel_ml._base.health import Health
 from otel_ml._collect.sampler import SampleCollector
 from otel_ml._destinations import registry
 from otel_ml._destinations.latest import LatestValues
+from otel_ml._ray import worker as ray_worker
 from otel_ml._record.extensions import Extension
 from otel_ml._record.session import Options, Session
 from otel_ml._ship.delivery import Delivery
@@ -21,6 +22,7 @@ def open_session(options: Options) -> Session:
         return Delivery(folder, options.directory, destinations, health, in_job=True)
 
     session = Session(options, ship)
+    session.takers += ray_worker.takers_of(options.directory)
     try:
         for extension in _extensions(session, latest):
             session.add(extension)

@@ -9,6 +9,8 @@ from otel_ml._base.secrets import scrub
 
 log = logging.getLogger("otel_ml")
 
+OVER = "Earlier, and over now: "
+
 _MAX_MESSAGES = 200
 
 
@@ -30,7 +32,12 @@ class Health:
     @property
     def errors(self) -> list[str]:
         errors = self._errors.copy().items()
-        return [f"Earlier, and over now: {m}" if key in self._over else m for key, m in errors]
+        return [OVER + message if key in self._over else message for key, message in errors]
+
+    @property
+    def failures(self) -> dict[str, bool]:
+        """The key of each failure so far, with whether it is over."""
+        return {key: key in self._over for key in self._errors.copy()}
 
     def drop(self, reason: str, count: int = 1) -> None:
         if count:
@@ -43,11 +50,14 @@ class Health:
             self._unlogged.append(message)
 
     def fail(self, key: str, message: str, *, bug: BaseException | None = None) -> None:
-        """Record a background failure, and log it the first time that `key` is seen."""
+        """Record a background failure. A key is logged once, and keeps its latest message."""
         self.error_count += 1
         self._over.discard(key)
-        if key not in self._errors and len(self._errors) < _MAX_MESSAGES:
-            self._errors[key] = message = scrub(message)
+        is_new = key not in self._errors
+        if is_new and len(self._errors) >= _MAX_MESSAGES:
+            return
+        self._errors[key] = message = scrub(message)
+        if is_new:
             log.warning("otel_ml: %s", message, exc_info=bug)
 
     def mark_over(self, key: str) -> None:

@@ -16,6 +16,12 @@ DEFAULT_DIRECTORY = "otel-ml-data"
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
+class Inherited(str):
+    """A destination that nobody asked otel_ml for: OTel's variables may be meant for others."""
+
+    __slots__ = ()
+
+
 def _variable(name: str) -> str:
     return f"OTEL_ML_{name.upper()}"
 
@@ -82,5 +88,5 @@ def send_to(given: Any) -> list[Any]:
             return [target.strip() for target in listed.split(",") if target.strip()]
         kinds = ("", "LOGS_", "TRACES_", "METRICS_")
         standard = any(os.environ.get(f"OTEL_EXPORTER_OTLP_{kind}ENDPOINT") for kind in kinds)
-        return ["otlp://"] if standard else []
+        return [Inherited("otlp://")] if standard else []
     return list(given) if isinstance(given, list | tuple) else [given]

@@ -28,14 +28,16 @@ class Deadline:
     def passed(self) -> bool:
         return time.monotonic() >= self._end
 
-    def wait(self, done: threading.Event, what: str, at_most_s: float = float("inf")) -> bool:
+    def wait(
+        self, done: threading.Event, what: str, at_most_s: float = math.inf, detail: str = ""
+    ) -> bool:
         """Wait for `done`. After the deadline's first second, say once what is awaited."""
         quiet_s = max(0.0, self._start + QUIET_WAIT_S - time.monotonic())
         if done.wait(min(quiet_s, at_most_s, self.remaining_s)):
             return True
         if at_most_s > quiet_s and not self.passed and what not in self._said:
             self._said.add(what)
-            log.warning("otel_ml: waiting up to %.0f s for %s.", self.remaining_s, what)
+            log.warning("otel_ml: waiting up to %.0f s for %s%s.", self.remaining_s, what, detail)
         return done.wait(max(0.0, min(at_most_s - quiet_s, self.remaining_s)))
 
 

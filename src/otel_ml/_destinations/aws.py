@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from otel_ml._base.timing import yield_gil
+from otel_ml._destinations import timely
 from otel_ml._ship.destination import Blocked, Retry
 from otel_ml._storage import aws
 from otel_ml._storage.address import S3Address
@@ -22,9 +23,7 @@ _STAGES = (
 _SIGNS_OF_AWS = ("x-amz", "x-goog-", "etag")
 
 
-def client(
-    service: str, name: str, options: Mapping[str, str], timeout_s: float = TIMEOUT_S
-) -> Any:
+def client(service: str, name: str, options: Mapping[str, str], timeout_s: float) -> Any:
     """Raises ConfigError. It makes one attempt at each request: the shipper does the repeating."""
     made = aws.client(
         service,
@@ -37,7 +36,7 @@ def client(
     return made
 
 
-def s3_storage(location: S3Address, name: str, timeout_s: float = TIMEOUT_S) -> S3Storage:
+def s3_storage(location: S3Address, name: str, timeout_s: float) -> S3Storage:
     """Storage whose client is like those of `client`. Raises ConfigError."""
     storage = S3Storage(
         location, f"Sending to {name}", timeout_s=timeout_s, parameter_validation=False
@@ -50,6 +49,15 @@ def _add_hooks(client: Any) -> None:
     for stage in _STAGES:
         client.meta.events.register(stage, lambda **_: yield_gil())
     client.meta.events.register("before-parse", _insist_on_aws)
+    client.meta.events.register("before-send", _send_body_at_once)
+    # botocore has no setting for this. If it moves its pools, replies are only timed less strictly.
+    with contextlib.suppress(AttributeError):
+        timely.limit_replies(client._endpoint.http_session._pool_classes_by_scheme)
+
+
+def _send_body_at_once(request: Any, **_: Any) -> None:
+    """botocore would read the answer to `Expect` itself, past the time limit. Bodies are small."""
+    request.headers.pop("Expect", None)
 
 
 def rehearse(client: Any, call: Callable[[], object]) -> None:

@@ -5,7 +5,9 @@ from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
 from otel_ml._base.errors import ConfigError
+from otel_ml._base.health import log
 from otel_ml._base.secrets import scrub
+from otel_ml._base.settings import Inherited
 from otel_ml._destinations.custom import Custom
 from otel_ml._destinations.latest import LatestValues
 from otel_ml._ship.destination import Destination
@@ -61,7 +63,13 @@ def open_all(targets: Sequence[Any], latest: LatestValues) -> list[Destination]:
         for number, target in enumerate(targets):
             if isinstance(target, str) and target in targets[:number]:
                 continue
-            destination = open_one(target, latest)
+            try:
+                destination = open_one(target, latest)
+            except ConfigError as error:
+                if not isinstance(target, Inherited):
+                    raise
+                log.warning("otel_ml: %s Nothing is sent there. To choose, set send_to.", error)
+                continue
             # Names are cursors: two destinations that shared one would each get half of the data.
             if destination.name in opened:
                 destination.name += f"#{number + 1}"

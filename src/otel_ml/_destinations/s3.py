@@ -12,7 +12,6 @@ from otel_ml._destinations import aws
 from otel_ml._destinations.latest import LatestValues
 from otel_ml._format import decode, layout, segment, wire
 from otel_ml._format.attributes import unwrap
-from otel_ml._format.layout import Signal
 from otel_ml._model.records import HEALTH
 from otel_ml._ship.destination import Batch, Blocked, Destination
 from otel_ml._storage import address
@@ -35,7 +34,7 @@ class S3(Destination):
         self.name = address.with_options(location.uri, location.options)
         self.interval_s = address.number(location.options, "interval_s", INTERVAL_S, 0.1)
         self._location = location
-        self._storage = aws.s3_storage(location, self.name)
+        self._storage = aws.s3_storage(location, self.name, aws.TIMEOUT_S)
         # Of a batch that failed part-way. Without it, one with many trials might never finish.
         self._uploaded: set[str] = set()
         self._sole_trials: dict[str, str | None] = {}  # None for a writer that has several.
@@ -96,7 +95,7 @@ def _objects(batch: Batch, sole_trials: dict[str, str | None]) -> Iterator[tuple
             first_seq = labels[trials.index(trial)].get(wire.SEQ, 0)
             into = objects.setdefault((experiment, writer, trial), _Object(first_seq))
             keep = [other == trial for other in trials]
-            into.frames.append(frame if all(keep) else _only(signal, frame, keep))
+            into.frames.append(frame if all(keep) else Batch(signal, frame).only(keep).payload)
             yield_gil()
     for (experiment, writer, trial), found in objects.items():
         data = b"".join(found.frames)
@@ -117,19 +116,6 @@ def _is_health(log: Any) -> bool:
 
 def _wanted(attributes: Any, *keys: str) -> dict[str, Any]:
     return {pair.key: unwrap(pair.value) for pair in attributes if pair.key in keys}
-
-
-def _only(signal: Signal, frame: bytes, keep: list[bool]) -> bytes:
-    """`frame` with only the records for which `keep` is true."""
-    request, kept = decode.REQUESTS[signal].FromString(frame), reversed(keep)
-    (group,) = decode.groups_of(signal, request)
-    for scope in reversed(group.scope_logs if signal == "logs" else group.scope_spans):
-        items = scope.log_records if signal == "logs" else scope.spans
-        for at in reversed(range(len(items))):
-            if not next(kept):
-                del items[at]
-    data: bytes = request.SerializeToString()
-    return data
 
 
 def _digest(data: bytes) -> str:

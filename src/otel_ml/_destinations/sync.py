@@ -9,15 +9,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from otel_ml._base.errors import ConfigError
-from otel_ml._base.health import Health
+from otel_ml._base.health import Health, log
 from otel_ml._base.timing import Deadline, yield_gil
 from otel_ml._destinations import registry
+from otel_ml._destinations.health_update import HealthUpdate
 from otel_ml._destinations.latest import LatestValues
 from otel_ml._ship.backlog import find_journals
 from otel_ml._ship.delivery import Delivery
 from otel_ml._ship.destination import Batch, Destination
 
 LAST_SEND_S = 5.0
+UPDATE_INTERVAL_S = 2.0
 
 
 class SyncResult(NamedTuple):
@@ -70,8 +72,12 @@ def once(
             if not deadline.passed or not any(sent) or sent == before:
                 break
             before = sent
+        if HealthUpdate(delivery).write() and not deadline.passed:
+            delivery.flush(Deadline(patience_s))
     finally:
         delivery.close(Deadline(0))
+    for line in delivery.rejections():
+        log.warning("otel_ml: %s", line)
     status = delivery.status()
     return SyncResult(complete and not any(state["rejected"] for state in status.values()), status)
 
@@ -81,8 +87,17 @@ def follow(directory: Path, targets: Sequence[Any], *, from_start: bool = False)
     delivery = start(directory, targets, from_start=from_start)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     print(f"Following {directory} to {', '.join(delivery.status())}.", file=sys.stderr)
+    update = HealthUpdate(delivery)
     try:
         while True:
-            time.sleep(3600)
+            time.sleep(UPDATE_INTERVAL_S)
+            update.write(only_quiet=True)
     finally:
-        delivery.close(Deadline(LAST_SEND_S))
+        deadline = Deadline(LAST_SEND_S)
+        try:
+            delivery.flush(deadline, spare_s=1.0)
+            update.write(deadline=deadline)
+        finally:
+            delivery.close(deadline)
+        for line in delivery.unsent():
+            log.warning("otel_ml: %s", line)

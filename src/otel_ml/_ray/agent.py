@@ -105,7 +105,7 @@ class Agent:
 
 def _cursor(journal: Path) -> Cursor:
     """Stored, so that the node's next agent carries on from it."""
-    cursor = Cursor(journal, "driver", remembers=True)
+    cursor = Cursor(journal, ray_worker.DRIVER_CURSOR, remembers=True)
     with cursor.claim():
         return cursor
 

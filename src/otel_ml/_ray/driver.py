@@ -161,6 +161,7 @@ class Driver:
             session.health.fail("ray:setup", f"{error} Recording to {where} goes on without it.")
         if remote and session.is_open:
             self._upload = _storage.Upload(options.directory, storage, session.health)
+            session.takers.append(self._upload)
         return session
 
     def _scratch(self) -> Path:
@@ -205,7 +206,8 @@ class Driver:
             while self._chores:
                 with self.guard("Recording a checkpoint"):
                     self._chores.popleft()()
-            if self._upload and not last and time.monotonic() >= upload_at:
+            is_due = time.monotonic() >= upload_at
+            if self._upload and not last and (is_due or self._upload.is_urgent):
                 with self.guard("Copying the archive"):
                     self._upload.copy_changes()
                 upload_at = time.monotonic() + UPLOAD_S
@@ -226,6 +228,7 @@ class Driver:
                     if self._fleet.fetch_all(deadline):
                         fetched.set()
         with contextlib.closing(self._relay):
+            self._relay.quota.stop_waiting_in(self._deadline.remaining_s / 3)
             self._read_probes(min(1.0, self._deadline.remaining_s))
             self._fleet.close(self._wanted(), self._monitor.alive, self._deadline)
             self._name_gpus()

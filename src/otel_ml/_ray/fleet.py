@@ -9,7 +9,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from otel_ml._base.health import Health
+from otel_ml._base.health import OVER, Health
 from otel_ml._base.timing import Deadline
 from otel_ml._format.layout import Signal
 from otel_ml._ray.agent import Agent, Load
@@ -47,6 +47,7 @@ class Fleet:
         self._class = ray.remote(num_cpus=0, enable_task_events=False)(Agent)
         self._remotes: dict[str, _Remote] = {}
         self._failed: dict[str, tuple[float, str]] = {}
+        self._complained_of: set[str] = set()
 
     @property
     def interval_s(self) -> float:
@@ -134,10 +135,16 @@ class Fleet:
     def _take(self, node: str, load: Load) -> bool:
         for signal, payload in load.batches:
             self._receive(signal, payload)
+        self._complained_of.discard(node)
+        if not self._complained_of:
+            self._health.mark_over("ray:agent")
         if load.gpus is not None:
             self.gpus[node] = load.gpus
         for error in load.errors if node != self._here else ():
-            if (line := f"On node {node:.12}: {error}") not in self._health.errors:
+            line = f"On node {node:.12}: {error.removeprefix(OVER)}"
+            if error.startswith(OVER):
+                self._health.mark_over(line)
+            elif line not in self._health.errors:
                 self._health.fail(line, line)
         return load.more
 
@@ -149,6 +156,7 @@ class Fleet:
             self._complain(node, why)
 
     def _complain(self, node: str, why: str) -> None:
+        self._complained_of.add(node)
         self._health.fail(
             "ray:agent",
             f"The agent on node {node:.12} failed, so that node's samples and per-step metrics "

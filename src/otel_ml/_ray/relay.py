@@ -1,9 +1,13 @@
 """The driver's copy of the nodes' journals."""
 
-from otel_ml._format import decode
+from otel_ml._format.counts import values_and_others
+from otel_ml._format.kinds import kind_of
 from otel_ml._format.layout import Signal
-from otel_ml._record.journal import Journal, RecordCounts
+from otel_ml._model.records import Record, Span
+from otel_ml._record.journal import Journal
+from otel_ml._record.quota import Quota
 from otel_ml._record.session import Session
+from otel_ml._ship.destination import Batch
 
 FOLDER = "nodes"
 
@@ -15,17 +19,19 @@ class Relay:
     """
 
     def __init__(self, session: Session) -> None:
-        self._session, quota = session, session.options.max_disk_mb * 1e6
-        self._journal = Journal(session.folder / FOLDER, session.health, quota)
+        self.quota = Quota(session.options.max_disk_mb * 1e6, session.takers)
+        self._session = session
+        self._journal = Journal(session.folder / FOLDER, session.health, self.quota)
 
     def receive(self, signal: Signal, payload: bytes) -> None:
-        if self._journal.has_room():
-            self._journal.append(signal, payload, RecordCounts(0, 1))
-        else:
-            self._session.health.drop("other_records")
+        batch = Batch(signal, payload)
         if self._session.listeners:
-            for record in decode.Decoder().parse(signal, payload):
+            for record in batch.records():
                 self._session.tell(record)
+        if not self._journal.has_room():
+            batch = self._only_life_cycle(batch)
+        if batch.payload:
+            self._journal.append(signal, batch.payload, None)
 
     def tend(self) -> None:
         self._journal.notice_deletion()
@@ -33,3 +39,16 @@ class Relay:
 
     def close(self) -> None:
         self._journal.close()
+
+    def _only_life_cycle(self, batch: Batch) -> Batch:
+        records = list(batch.records())
+        values, others = values_and_others(one for one in records if not _is_life_cycle(one))
+        self._session.health.drop("quota", values)
+        self._session.health.drop("other_records", others)
+        return batch.only([_is_life_cycle(record) for record in records])
+
+
+def _is_life_cycle(record: Record) -> bool:
+    if isinstance(record, Span):  # Once it is decoded, a run's own span is known only by its id.
+        return record.subject is not None and record.span_id == record.subject.run
+    return kind_of(record).life_cycle

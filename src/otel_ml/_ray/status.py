@@ -55,6 +55,7 @@ class ClusterMonitor:
         except Error as error:
             self._writer.health.fail("ray:status", f"No cluster status. {error}")
             return
+        self._writer.health.mark_over("ray:status")
         now = replies.snapshot(answers, time.time())
         self.alive, self.reserved = {node.id for node in now.nodes}, replies.reserved_nodes(answers)
         self._writer.sample(self._samples(now))

@@ -7,6 +7,7 @@ from typing import Any
 
 from otel_ml._base.health import Health
 from otel_ml._base.settings import DEFAULT_DIRECTORY
+from otel_ml._format.layout import SIGNALS, Signal, segment_name
 from otel_ml._ray.internals import RayStorage
 from otel_ml._ship.backlog import find_journals
 
@@ -33,19 +34,42 @@ def size_of(filesystem: Any, path: str) -> int | None:
 
 
 class Upload:
-    """Copies a local archive to remote storage, with the credentials and endpoint that Ray uses."""
+    """Copies a local archive to remote storage, with the credentials and endpoint that Ray uses.
+
+    It is a `Taker`: a segment that has been copied can be deleted under the quota.
+    """
+
+    signals = SIGNALS
+    keeps_history = True
 
     def __init__(self, directory: Path, storage: RayStorage, health: Health) -> None:
         self._directory, self._health, self._filesystem = directory, health, storage.filesystem
         self._target = f"{storage.path}/{DEFAULT_DIRECTORY}"
         self._sizes: dict[str, int] = {}
         self._lock = threading.Lock()  # Or an older copy could land on top of a newer one.
+        self._failures: set[str] = set()
         self.complete = False  # The outcome of the last round.
+        self.is_urgent = False
+
+    def lacks(
+        self, journal: Path, signal: Signal, number: int, size: int
+    ) -> tuple[int, int] | None:
+        copied = self._sizes.get(str(journal / segment_name(signal, number)))
+        return (0, 0) if copied == size else None
+
+    def hurry(self) -> None:
+        self.is_urgent = not self._failures
+
+    def in_child(self) -> "Upload":
+        return self
 
     def copy_changes(self) -> None:
         """A segment that has grown is written again whole; a full one is 4 MiB."""
         with self._lock:
+            self.is_urgent = False
             self.complete = self._copy()
+            while self.complete and self._failures:
+                self._health.mark_over(self._failures.pop())
 
     def _copy(self) -> bool:
         for file in (file for files in find_journals(self._directory).values() for file in files):
@@ -65,8 +89,9 @@ class Upload:
         return True
 
     def fail(self, why: str) -> None:
+        self._failures.add(key := f"ray:upload:{why:.20}")
         self._health.fail(
-            f"ray:upload:{why:.20}",
+            key,
             f"Cannot copy the archive to {uri(self._filesystem, self._target)}: {why}. "
-            f"All of it is in {self._directory}.",
+            f"The rest is in {self._directory}.",
         )

@@ -13,8 +13,10 @@ from otel_ml._base.settings import DEFAULT_DIRECTORY
 from otel_ml._model.run_info import RunInfo
 from otel_ml._ray import internals
 from otel_ml._record.session import live_sessions
+from otel_ml._ship.follower import Follower
 
 LAST_FLUSH_S = 3.0
+DRIVER_CURSOR = "driver"
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,12 @@ def spool(session: str) -> Path:
 
 def own_spool(session: str) -> Path:
     return spool(session) / str(os.getpid())
+
+
+def takers_of(directory: Path) -> list[Follower]:
+    """The driver, if `directory` is this process's spool: what it has fetched can be deleted."""
+    is_spool = directory.name == str(os.getpid()) and directory.parts[-4:-3] == ("otel-ml",)
+    return [Follower(DRIVER_CURSOR)] if is_spool else []
 
 
 def flush_writers() -> None:

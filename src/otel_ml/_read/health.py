@@ -10,7 +10,11 @@ def total_health(reports: Iterable[tuple[str, Mapping[str, Any]]]) -> dict[str, 
     dropped: collections.Counter[str] = collections.Counter()
     errors: list[str] = []
     destinations: dict[str, dict[str, Any]] = {}
-    for body in dict(reports).values():
+    latest: dict[str, Mapping[str, Any]] = {}
+    for writer, body in reports:
+        latest.pop(writer, None)  # So that the error which is shown is the latest one.
+        latest[writer] = body
+    for body in latest.values():
         dropped.update(body.get("dropped") or {})
         errors += body.get("errors") or []
         for name, state in (body.get("destinations") or {}).items():

@@ -4,15 +4,15 @@ import collections
 import contextlib
 import os
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from otel_ml._base.health import Health
-from otel_ml._format import layout
+from otel_ml._format import decode, layout
+from otel_ml._format.counts import values_and_others
 from otel_ml._format.layout import Signal
 from otel_ml._format.segment import Compressor
+from otel_ml._record.quota import Deletion, Quota, Segment
 
 SEGMENT_BYTES = 4 << 20
 UNWRITTEN_BYTES = 32 << 20
@@ -26,19 +26,16 @@ class RecordCounts(NamedTuple):
     others: int
 
 
-@dataclass
-class _Segment:
+class _Unwritten(NamedTuple):
     signal: Signal
-    number: int
-    path: Path
-    size: int = 0
-    count: int = 0
+    frames: bytes
+    tally: RecordCounts | None
 
 
 class _OpenSegment:
     """The segment that is being appended to."""
 
-    def __init__(self, segment: _Segment) -> None:
+    def __init__(self, segment: Segment) -> None:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
         self.segment, self.fd = segment, os.open(segment.path, flags, 0o666)
         self.compressor = Compressor()
@@ -50,16 +47,16 @@ class Journal:
     Used by one thread. Never raises OSError: what cannot be written is counted as dropped.
     """
 
-    def __init__(self, folder: Path, health: Health, quota_bytes: float = float("inf")) -> None:
+    def __init__(self, folder: Path, health: Health, quota: Quota | None = None) -> None:
         self.folder = folder
         self.written = self.bytes_written = 0
         self.generation = 0  # Rises when earlier segments may be gone.
-        self.may_delete: Callable[[Signal, int], bool] = lambda signal, number: False
-        self._health, self._quota = health, quota_bytes
-        self._segment_bytes = min(SEGMENT_BYTES, quota_bytes / 8)
-        self._segments: list[_Segment] = []
+        self._health, self._quota = health, quota or Quota()
+        self._segment_bytes = min(SEGMENT_BYTES, self._quota.limit_bytes / 8)
+        self._segments: list[Segment] = []
+        self._disk_failures: set[str] = set()
         self._open: dict[Signal, _OpenSegment] = {}
-        self._unwritten: collections.deque[tuple[Signal, bytes, RecordCounts]] = collections.deque()
+        self._unwritten: collections.deque[_Unwritten] = collections.deque()
         self._unwritten_bytes = 0
         self._bytes_gone = 0
         self._retry_at = 0.0
@@ -70,11 +67,12 @@ class Journal:
     def behind(self) -> bool:
         return bool(self._unwritten)
 
-    def append(self, signal: Signal, frames: bytes, tally: RecordCounts) -> None:
+    def append(self, signal: Signal, frames: bytes, tally: RecordCounts | None) -> None:
+        """Without a `tally`, the frames are another writer's, and are counted only if dropped."""
         if self._unwritten_bytes > UNWRITTEN_BYTES:
-            self._drop(tally)
+            self._drop(_Unwritten(signal, frames, tally))
         else:
-            self._unwritten.append((signal, frames, tally))
+            self._unwritten.append(_Unwritten(signal, frames, tally))
             self._unwritten_bytes += len(frames)
         self.catch_up()
 
@@ -82,7 +80,7 @@ class Journal:
         while self._unwritten and (now or time.monotonic() >= self._retry_at):
             signal, frames, tally = self._unwritten[0]
             try:
-                self._write(signal, frames, tally.values)
+                self._write(signal, frames, tally.values if tally else 0)
             except OSError as error:
                 self._fail(error)
                 self._abandon(signal)
@@ -90,23 +88,25 @@ class Journal:
                 return
             self._unwritten.popleft()
             self._unwritten_bytes -= len(frames)
+            while self._disk_failures and not self._unwritten:
+                self._health.mark_over(self._disk_failures.pop())
 
     def has_room(self) -> bool:
-        """Make room under the quota by deleting segments that are safe elsewhere, if any."""
-        while self.bytes_written - self._bytes_gone >= self._quota:
+        """Make room under the quota by deleting segments that were delivered. May wait for that."""
+        waited = False
+        while self.bytes_written - self._bytes_gone >= self._quota.limit_bytes:
             current = [file.segment for file in self._open.values()]
-            sealed = (segment for segment in self._segments if segment not in current)
-            oldest = next((s for s in sealed if self.may_delete(s.signal, s.number)), None)
-            if oldest is None:
+            if deletion := self._quota.choose([s for s in self._segments if s not in current]):
+                self._delete(deletion)
+            elif self._quota.wait(first=not waited):
+                waited = True
+            else:
                 self._health.fail(
-                    "quota",
+                    f"quota:{self.folder}",
                     f"{self.folder} has reached max_disk_mb, so new values are dropped. Raise it, "
-                    "or add an OTLP or S3 destination so that delivered segments can be deleted.",
+                    "or send to OTLP or S3: segments that every destination has are deleted.",
                 )
                 return False
-            with contextlib.suppress(OSError):
-                oldest.path.unlink()
-            self._forget(oldest)
         return True
 
     def notice_deletion(self) -> None:
@@ -118,8 +118,8 @@ class Journal:
             self._abandon(signal)
         for segment in [s for s in self._segments if not os.path.exists(s.path)]:
             self._forget(segment)
-            self._health.drop("journal_deleted", segment.count)
-            self.written -= segment.count
+            cost = self._quota.cost_of(segment)
+            self._lose("journal_deleted", cost.values if cost else segment.count)
         self._health.fail("deleted", f"{self.folder} was deleted while in use. Recording goes on.")
 
     def sync(self) -> None:
@@ -134,29 +134,46 @@ class Journal:
         for signal in list(self._open):
             self._seal(signal)
         while self._unwritten:
-            self._drop(self._unwritten.popleft()[2])
+            self._drop(self._unwritten.popleft())
 
     def _write(self, signal: Signal, frames: bytes, count: int) -> None:
         if (file := self._open.get(signal)) is None:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._number += 1
             path = self.folder / layout.segment_name(signal, self._number)
-            file = self._open[signal] = _OpenSegment(_Segment(signal, self._number, path))
+            file = self._open[signal] = _OpenSegment(Segment(signal, self._number, path))
             self._segments.append(file.segment)
         self._put(file, file.compressor.add(frames))
         file.segment.count += count
         self.written += count
         if file.segment.size >= self._segment_bytes:
             self._seal(signal)
+            # A destination's interval may be longer than a small journal takes to fill.
+            if self.bytes_written - self._bytes_gone >= self._quota.limit_bytes / 2:
+                self._quota.hurry()
 
-    def _forget(self, segment: _Segment) -> None:
+    def _delete(self, deletion: Deletion) -> None:
+        with contextlib.suppress(OSError):
+            deletion.segment.path.unlink()
+        self._forget(deletion.segment)
+        self._lose("rejected", deletion.values)
+        self._health.drop("other_records", deletion.others)
+        self._health.mark_over(f"quota:{self.folder}")
+
+    def _lose(self, reason: str, values: int) -> None:
+        self._health.drop(reason, values)
+        self.written -= values
+
+    def _forget(self, segment: Segment) -> None:
         self._segments.remove(segment)
         self._bytes_gone += segment.size
         self.generation += 1
 
-    def _drop(self, tally: RecordCounts) -> None:
-        self._health.drop("disk_error", tally.values)
-        self._health.drop("other_records", tally.others)
+    def _drop(self, unwritten: _Unwritten) -> None:
+        signal, frames, tally = unwritten
+        values, others = tally or values_and_others(decode.Decoder().parse(signal, frames))
+        self._health.drop("disk_error", values)
+        self._health.drop("other_records", others)
 
     def _put(self, file: _OpenSegment, data: bytes) -> None:
         while data:
@@ -185,8 +202,9 @@ class Journal:
                 file.segment.path.unlink()
 
     def _fail(self, error: OSError) -> None:
+        self._disk_failures.add(key := f"disk:{error.errno}:{self.folder}")
         self._health.fail(
-            f"disk:{error.errno}",
+            key,
             f"Cannot write to {self.folder}: {error.strerror}. Up to {UNWRITTEN_BYTES >> 20} MiB "
             "waits in memory, and the rest is dropped. Free some space or change `directory`.",
         )

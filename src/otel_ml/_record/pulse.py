@@ -11,26 +11,50 @@ from otel_ml._record.writer import Writer
 
 DestinationStates = dict[str, dict[str, Any]]
 
+NEWS_INTERVAL_S = 0.5
+KEEPING_UP_BYTES = 1 << 20
+
 
 class Pulse:
-    def __init__(self, writer: Writer, destinations: Callable[[], DestinationStates]) -> None:
-        self._writer, self._destinations = writer, destinations
-        self._next_beat = time.monotonic() + HEARTBEAT_S
-        self._published: object = ({}, [], {})
+    """`generation` rises when earlier records may have been deleted."""
+
+    def __init__(
+        self,
+        writer: Writer,
+        destinations: Callable[[], DestinationStates],
+        generation: Callable[[], int],
+    ) -> None:
+        self._writer, self._destinations, self._generation = writer, destinations, generation
+        self._next_beat, self._next_news = time.monotonic() + HEARTBEAT_S, 0.0
+        self._published: object = ({}, [], {}, None)
+        self._outline: object = None
+        self._is_final = False
 
     def beat_if_due(self) -> None:
-        if time.monotonic() < self._next_beat:
+        """Counts are recorded with each beat. New trouble, or its end, does not wait for one."""
+        now, writer = time.monotonic(), self._writer
+        if is_due := now >= self._next_beat:
+            self._next_beat = now + HEARTBEAT_S
+            for run in writer.runs:
+                writer.submit(Heartbeat.of(writer.origin, run.subject, time.time_ns()))
+        if self._is_final:
             return
-        self._next_beat, writer = time.monotonic() + HEARTBEAT_S, self._writer
-        for run in writer.runs:
-            writer.submit(Heartbeat.of(writer.origin, run.subject, time.time_ns()))
-        self.publish_health()
+        if is_due or (now >= self._next_news and self._outline_now() != self._outline):
+            self._next_news = now + NEWS_INTERVAL_S
+            self.publish_health()
 
-    def publish_health(self) -> bool:
-        """Record our own drops, failures and backlogs. Returns whether they had changed."""
+    def publish_health(self, *, final: bool = False) -> bool:
+        """Record our own drops, failures and backlogs. Returns whether they had changed.
+
+        After a `final` report, only further calls make another.
+        """
+        self._is_final |= final
         writer, now_ns = self._writer, time.time_ns()
-        dropped, errors, states = writer.health.dropped, writer.health.errors, self._destinations()
-        news = (dropped, errors, {name: _worth_telling(state) for name, state in states.items()})
+        self._outline = self._outline_now()
+        dropped, errors = writer.health.dropped, writer.health.errors
+        states = {name: self._as_recorded(state) for name, state in self._destinations().items()}
+        told = {name: _worth_telling(state) for name, state in states.items()}
+        news = (dropped, errors, told, self._generation() if dropped or errors else None)
         changed, self._published = news != self._published, news
         if changed:
             body = clean({"dropped": dropped, "errors": errors, "destinations": states})
@@ -42,9 +66,25 @@ class Pulse:
             writer.submit(HealthSamples(writer.origin, None, now_ns, samples))
         return changed
 
+    def _outline_now(self) -> object:
+        """What is wrong, with each count to within a factor of two. None if nothing ever was."""
+        health = self._writer.health
+        if not (health.error_count or health.dropped):
+            return None
+        counts = health.dropped | {name: s["rejected"] for name, s in self._destinations().items()}
+        sizes = {name: count.bit_length() for name, count in counts.items()}
+        return sizes, health.failures, self._generation()
+
+    def _as_recorded(self, state: dict[str, Any]) -> dict[str, Any]:
+        if state["error"] or not state["waiting_bytes"]:
+            return state
+        if self._is_final:
+            return state | {"error": "it had not caught up when the job ended"}
+        # These bytes will be sent in a moment, and the record would go on saying that they wait.
+        return state | {"waiting_bytes": 0} if state["waiting_bytes"] < KEEPING_UP_BYTES else state
+
 
 def _worth_telling(state: dict[str, Any]) -> object:
-    """For a healthy destination, record its backlog once, and each time it doubles beyond 1 MiB."""
-    if state["error"] or state["rejected"]:
-        return state
-    return (state["waiting_bytes"] >> 20).bit_length()
+    """The backlog of a destination with no error is recorded each time that it doubles."""
+    waiting = state["waiting_bytes"]
+    return state["error"], state["rejected"], waiting if state["error"] else waiting.bit_length()

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,19 +12,23 @@ from otel_ml._base.errors import ConfigError
 from otel_ml._base.health import Health, log
 from otel_ml._base.timing import Deadline
 from otel_ml._format import layout
-from otel_ml._format.layout import Signal
+from otel_ml._model.life_cycle import RunEnd
 from otel_ml._model.records import Record, RunKey
 from otel_ml._record import exits
 from otel_ml._record.extensions import Collector, Extension, Listener
 from otel_ml._record.journal import Journal
 from otel_ml._record.pipeline import new_origin
 from otel_ml._record.pulse import DestinationStates, Pulse
+from otel_ml._record.quota import Quota, Taker
 from otel_ml._record.recorder import Recorder
 from otel_ml._record.writer import Writer
 
 # Even a deadline of 0 leaves this long to write the end of the run to the disk.
 LAST_WRITE_S = 0.4
 DEVICE_WAIT_S = 3.0
+# Kept from a destination that does not answer, so that the others can be told of it.
+LAST_REPORT_S = 1.0
+INTERRUPTED_SEND_S = 1.0
 
 _live: dict[int, "Session"] = {}
 
@@ -60,12 +65,14 @@ class Options:
 class Shipping(Protocol):
     """What a session needs of `_ship.delivery.Delivery`."""
 
+    @property
+    def shippers(self) -> Sequence[Taker]: ...
     def start(self, produced: Callable[[], int]) -> None: ...
-    def flush(self, deadline: Deadline) -> bool: ...
-    def close(self, deadline: Deadline) -> None: ...
+    def mark_end(self) -> None: ...
+    def flush(self, deadline: Deadline, spare_s: float = 0.0) -> bool: ...
+    def stop(self, deadline: Deadline) -> None: ...
     def status(self) -> DestinationStates: ...
     def unsent(self) -> list[str]: ...
-    def is_archived(self, signal: Signal, number: int) -> bool: ...
 
 
 OpenSession = Callable[[Options], "Session"]
@@ -85,7 +92,13 @@ class Session:
         self.writer = Writer(new_origin(options.experiment), options.queue_size, options.trace_id)
         self.folder = options.directory / layout.folder("experiment", options.experiment)
         self.extensions: list[Extension] = []
+        self.takers: list[Taker] = []  # Of its journal, and of those in folders below it.
         self._shipping: Shipping | None = None
+        self._stopped: list[Extension] = []
+        self._subject: RunKey | None = None
+        self._has_finished = False  # Whether the subject's end has been recorded as `finished`.
+        self._written_at_mark: int | None = None
+        self._gave_up = False
         self._telling, self._closing = threading.Lock(), threading.Lock()
         if is_disabled():
             log.warning("otel_ml: OTEL_SDK_DISABLED is set, so nothing is recorded.")
@@ -114,13 +127,16 @@ class Session:
         self.extensions.append(extension)
 
     def collect(self, subject: RunKey | None) -> None:
-        """Start the collectors. What they find is about `subject`."""
+        """Start the collectors. What they find is about `subject`, the process's own run."""
+        self._subject = subject
         for extension in self.extensions:
             if isinstance(extension, Collector) and self.is_open:
                 extension.start(subject)
 
     def tell(self, record: Record) -> None:
         """Show a record to the listeners, which expect one thread at a time."""
+        if isinstance(record, RunEnd) and record.subject == self._subject:
+            self._has_finished = record.status == "finished"
         with self._telling:
             for listener in self.listeners:
                 with self.health.guard("A listener"):
@@ -148,10 +164,14 @@ class Session:
         reported, written = self.writer.reported, self._journal.written if started else 0
         dropped = self.health.dropped
         lost = sum(count for reason, count in dropped.items() if reason != "other_records")
+        queued = max(0, reported - written - lost)
+        # Not a fixed count: a disk that stalled may yet take them while the process lives.
+        if self._gave_up and queued:
+            dropped["close_timeout"], queued = queued, 0
         return {
             "reported": reported,
             "written": written,
-            "queued": max(0, reported - written - lost),
+            "queued": queued,
             "dropped": dropped,
             "errors": self.health.errors,
             "destinations": self.destinations(),
@@ -160,52 +180,116 @@ class Session:
     def trouble(self) -> list[str]:
         """All that has gone wrong, in sentences."""
         lines = self.health.errors
-        if dropped := self.health.dropped:
+        if dropped := self.stats()["dropped"]:
             lines.append(f"Dropped: {', '.join(f'{n} ({why})' for why, n in dropped.items())}.")
         if self._shipping and self.writer.state == "closed":
             lines += self._shipping.unsent()
         return lines
 
     def close(self, timeout_s: float | None = None) -> None:
-        """Stop every thread within one deadline. Runs that are still open end as `stopped`."""
+        """Stop every thread within one deadline. Runs that are still open end as `stopped`.
+
+        Ctrl-C is raised again once the inbox is on disk. A second one does not wait for that.
+        """
         # The lock is never released: it lets exactly one of any number of callers through.
         if not self.is_open or not self._closing.acquire(blocking=False):
             return
         deadline = Deadline(self.options.close_timeout_s if timeout_s is None else timeout_s)
         try:
-            self._wind_down(deadline)
+            self._quota.stop_waiting_in(deadline.remaining_s / 3)
+            self._wind_down(deadline, deadline)
+            self._deliver(deadline)
+        except (KeyboardInterrupt, SystemExit):
+            for_disk, deadline = deadline, Deadline(0)
+            self._cut_short(for_disk)
+            deadline = Deadline(min(INTERRUPTED_SEND_S, for_disk.remaining_s))
+            self._deliver(deadline)
+            raise
+        finally:
+            try:
+                self._stop_threads(deadline)
+            finally:
+                self._say_how_it_went()
+
+    def _wind_down(self, deadline: Deadline, for_extensions: Deadline) -> None:
+        """Whatever makes records stops before whatever takes them."""
+        for extension in self.extensions:
+            if isinstance(extension, Collector):
+                self._stop(extension, "Stopping the samplers", for_extensions)
+        for run in self.writer.runs:
+            run.end("stopped")
+        # After a CUDA error or a hung collective values never arrive, and the rest must still go.
+        for_devices = Deadline(min(DEVICE_WAIT_S, for_extensions.remaining_s / 3))
+        self._record_all(deadline, for_devices)
+        for listener in self.listeners:
+            self._stop(listener, "Closing", for_extensions)
+            self._record_all(deadline)
+
+    def _stop(self, extension: Extension, stage: str, deadline: Deadline) -> None:
+        if extension not in self._stopped:
+            with self.health.guard(stage):
+                extension.stop(deadline)
+            self._stopped.append(extension)
+
+    def _cut_short(self, deadline: Deadline) -> None:
+        """Wait for the disk alone. Of a run's two ends, the later one counts."""
+        self._written_at_mark = None
+        self._quota.stop_waiting_in(0)
+        self._wind_down(deadline, Deadline(0))
+        if self._subject and self._has_finished:
+            reason, origin = "interrupted while closing", self.writer.origin
+            end = RunEnd.of(origin, self._subject, time.time_ns(), status="stopped", reason=reason)
+            self.writer.submit(end)
+            self._record_all(deadline)
+
+    def _deliver(self, deadline: Deadline) -> None:
+        """Send what is left, and then a report of how that went."""
+        if self._pulse.publish_health():
+            self._record_all(deadline)
+        if self._shipping is None or deadline.passed:
+            return
+        self._mark_end(self._shipping)
+        with self.health.guard("Stopping delivery"):
+            spare_s = min(LAST_REPORT_S, deadline.remaining_s / 5)
+            is_over = self._shipping.flush(deadline, spare_s)
+            # Twice, as a destination may catch up in the spare time, which outdates the report.
+            for _ in range(2):
+                if self._pulse.publish_health(final=True):
+                    self._record_all(deadline)
+                elif is_over:
+                    break
+                if not deadline.passed:
+                    self._shipping.flush(deadline)
+                is_over = True
+
+    def _mark_end(self, shipping: Shipping) -> None:
+        self._written_at_mark = self._journal.written
+        shipping.mark_end()
+
+    def _stop_threads(self, deadline: Deadline) -> None:
+        try:
+            if self._shipping:
+                with self.health.guard("Stopping delivery"):
+                    self._shipping.stop(deadline)
+                if self._written_at_mark is None and self.destinations():
+                    self.wait_for_disk(LAST_WRITE_S)
+                    self._mark_end(self._shipping)
+            self._pulse.publish_health(final=True)
         finally:
             self.writer.shut()
             _live.pop(id(self), None)
             self._recorder.stop()
-        if not self._recorder.finished.wait(max(deadline.remaining_s, LAST_WRITE_S)):
-            self.health.drop("close_timeout", self.stats()["queued"])
+        self._recorder.finished.wait(max(deadline.remaining_s, LAST_WRITE_S))
+
+    def _say_how_it_went(self) -> None:
+        if not self._recorder.finished.is_set():
+            self._gave_up = True
             self.health.fail("stalled", f"Writing to {self.folder} did not finish in time.")
+        if self._shipping and self._written_at_mark != self._journal.written:
+            self._mark_end(self._shipping)
         self.health.announce()
         if trouble := self.trouble():
             log.warning("otel_ml: closed with trouble:%s", "".join(f"\n  {t}" for t in trouble))
-
-    def _wind_down(self, deadline: Deadline) -> None:
-        """Whatever makes records stops before whatever takes them."""
-        for extension in self.extensions:
-            if isinstance(extension, Collector):
-                with self.health.guard("Stopping the samplers"):
-                    extension.stop(deadline)
-        for run in self.writer.runs:
-            run.end("stopped")
-        # After a CUDA error or a hung collective values never arrive, and the rest must still go.
-        for_devices = Deadline(min(DEVICE_WAIT_S, deadline.remaining_s / 3))
-        self._record_all(deadline, for_devices)
-        for listener in self.listeners:
-            with self.health.guard("Closing"):
-                listener.stop(deadline)
-            self._record_all(deadline)
-        if self._pulse.publish_health():
-            self._record_all(deadline)
-        if self._shipping:
-            with self.health.guard("Stopping delivery"):
-                self._shipping.close(deadline)
-        self._pulse.publish_health()
 
     def _record_all(self, deadline: Deadline, for_devices: Deadline | None = None) -> bool:
         while deadline.wait(self._recorder.flush(), f"the disk ({self.folder})"):
@@ -221,20 +305,21 @@ class Session:
             self.folder.mkdir(parents=True)
         except OSError as error:
             if self._shipping:
-                self._shipping.close(Deadline(0))
+                self._shipping.stop(Deadline(0))
             raise ConfigError(
                 f"Cannot record to {self.options.directory}: {error.strerror}. "
                 "Set `directory` or OTEL_ML_DIRECTORY to a folder that you can write to."
             ) from error
 
     def _open(self) -> None:
-        journal = self._journal = Journal(self.folder, self.health, self.options.max_disk_mb * 1e6)
-        self._pulse = Pulse(self.writer, self.destinations)
+        self._quota = Quota(self.options.max_disk_mb * 1e6, self.takers)
+        journal = self._journal = Journal(self.folder, self.health, self._quota)
+        self._pulse = Pulse(self.writer, self.destinations, lambda: journal.generation)
         self._recorder = Recorder(
             self.writer, journal, tell=self.tell, each_tick=self._pulse.beat_if_due
         )
         if self._shipping:
-            journal.may_delete = self._shipping.is_archived
+            self.takers += self._shipping.shippers
             self._shipping.start(produced=lambda: journal.bytes_written)
         self.writer.open()
         _live[id(self)] = self
@@ -243,6 +328,7 @@ class Session:
         """In a forked child: drop what belongs to the parent, and start nothing."""
         self.writer.forget_parent(self._open_child)
         self.extensions, self._shipping, self.is_child = [], None, True
+        self.takers, self._subject = [taker.in_child() for taker in self.takers], None
         self._telling, self._closing = threading.Lock(), threading.Lock()
 
     def _open_child(self) -> None:

@@ -1,4 +1,10 @@
-"""How far one destination has come in one writer's journal."""
+"""How far one destination has come in one writer's journal, and what it rejected on the way.
+
+    {"destination": NAME, "logs": PLACE, "traces": PLACE,
+     "rewinds": 0, "rejections": {"logs": {SEGMENT: REJECTION}, "traces": {}}}
+
+The last two keys may be absent.
+"""
 
 import contextlib
 import errno
@@ -10,47 +16,97 @@ from pathlib import Path
 from typing import NamedTuple
 
 from otel_ml._base.files import atomic_write
-from otel_ml._format.layout import CURSORS, SIGNALS, Signal
+from otel_ml._base.forks import close_in_children
+from otel_ml._format.layout import CURSORS, SIGNALS, Signal, segment_name
 
 if sys.platform != "win32":
     import fcntl
 
+_DELETED = 0  # Stands for all the segments that are gone: their numbers start at 1.
+
 
 class Place(NamedTuple):
-    """Everything before it has been delivered. `seen` is how much of the file that accounts for."""
+    """Everything before it has been offered. `seen` is how much of the file that accounts for.
+
+    So have the first `records` records after it, when a batch is going in pieces.
+    """
 
     segment: int = 0
     member: int = 0
     skip: int = 0
     seen: int = 0
+    records: int = 0
+
+
+class Rejection(NamedTuple):
+    """`refused` is the destination's own count. The others count all that the batches held."""
+
+    refused: int = 0
+    values: int = 0
+    others: int = 0
+
+    def plus(self, other: "Rejection") -> "Rejection":
+        return Rejection(*map(sum, zip(self, other, strict=True)))
 
 
 class Cursor:
-    """Kept in memory too, so that a full or read-only disk does not cause endless repeats."""
+    """Kept in memory too, so that a full or read-only disk does not cause endless repeats.
+
+    One thread changes it, and any may read it.
+    """
 
     def __init__(self, journal: Path, destination: str, *, remembers: bool) -> None:
         self.places: dict[Signal, Place] = dict.fromkeys(SIGNALS, Place())
+        self._rejections: dict[Signal, dict[int, Rejection]] = {signal: {} for signal in SIGNALS}
+        self._rewinds = 0
         digest = hashlib.sha256(destination.encode(errors="replace")).hexdigest()[:16]
-        self._path = journal / CURSORS / f"{digest}.json"
+        self._journal, self._path = journal, journal / CURSORS / f"{digest}.json"
         self._destination, self._remembers = destination, remembers
+
+    @property
+    def rejected(self) -> int:
+        return sum(one.refused for own in self._rejections.values() for one in own.values())
+
+    def lacks(self, signal: Signal, number: int, size: int) -> tuple[int, int] | None:
+        """The values and other records of a segment that were rejected. None until all is sent."""
+        place = self.places[signal]
+        if (place.segment, place.seen) < (number, size):
+            return None
+        rejection = self._rejections[signal].get(number, Rejection())
+        return rejection.values, rejection.others
 
     def load(self) -> None:
         """Catch up with other processes. An unreadable cursor only causes repeats."""
-        with contextlib.suppress(OSError, ValueError, TypeError, LookupError):
+        with contextlib.suppress(OSError, ValueError, TypeError, LookupError, AttributeError):
             stored = json.loads(self._path.read_bytes()) if self._remembers else {}
+            rewinds = int(stored.get("rewinds", 0))
             for signal in SIGNALS:
-                self.places[signal] = max(self.places[signal], Place(*map(int, stored[signal])))
+                place = Place(*map(int, stored[signal]))
+                if (rewinds, place) > (self._rewinds, self.places[signal]):
+                    listed = stored.get("rejections", {}).get(signal, {}).items()
+                    self._rejections[signal] = {int(n): Rejection(*map(int, r)) for n, r in listed}
+                    self.places[signal] = place
+            self._rewinds = max(self._rewinds, rewinds)
 
-    def advance(self, signal: Signal, place: Place) -> None:
+    def advance(self, signal: Signal, place: Place, rejection: Rejection | None = None) -> None:
+        # The rejection comes first, or the recorder might take the segment for safe to delete.
+        if rejection:
+            self._reject(signal, place.segment, rejection)
         self.places[signal] = place
         if self._remembers:
+            # Without a count of records, an earlier otel_ml can read the place too.
+            stored: dict[str, object] = {"destination": self._destination}
+            for key, at in self.places.items():
+                stored[key] = at if at.records else at[:-1]
+            stored.update(rewinds=self._rewinds, rejections=self._rejections)
             with contextlib.suppress(OSError), atomic_write(self._path) as file:
-                file.write(json.dumps({"destination": self._destination, **self.places}).encode())
+                file.write(json.dumps(stored).encode())
 
-    def erase(self) -> None:
+    def rewind(self) -> None:
+        """Start again. Other processes follow once this one has sent something."""
+        self._rewinds += 1
         self.places = dict.fromkeys(SIGNALS, Place())
-        with contextlib.suppress(OSError):
-            self._path.unlink()
+        self._rejections = {signal: {} for signal in SIGNALS}
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[bool]:
@@ -64,12 +120,22 @@ class Cursor:
                 if self._remembers:
                     self._path.parent.mkdir(exist_ok=True)
                 if self._remembers and sys.platform != "win32":
-                    lock = stack.enter_context(open(self._path.with_suffix(".lock"), "ab"))
+                    lock = stack.enter_context(open(self._path.with_suffix(".lock"), "ab", 0))
+                    close_in_children(lock)
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    # Closing is not enough if a child was forked meanwhile: it shares the lock.
+                    # Closing is not enough if native code forked meanwhile: that shares the lock.
                     stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
             except OSError as error:
                 free = error.errno != errno.EWOULDBLOCK
             if free:
                 self.load()
             yield free
+
+    def _reject(self, signal: Signal, number: int, rejection: Rejection) -> None:
+        own = dict(self._rejections[signal])
+        own[number] = rejection.plus(own.get(number, Rejection()))
+        for old in sorted(own.keys() - {_DELETED}):
+            if (self._journal / segment_name(signal, old)).exists():
+                break
+            own[_DELETED] = own.pop(old).plus(own.get(_DELETED, Rejection()))
+        self._rejections[signal] = own

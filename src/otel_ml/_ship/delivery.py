@@ -10,7 +10,6 @@ from typing import Any
 
 from otel_ml._base.health import Health
 from otel_ml._base.timing import Deadline
-from otel_ml._format.layout import Signal
 from otel_ml._ship.backlog import find_journals
 from otel_ml._ship.destination import Destination
 from otel_ml._ship.shipper import Shipper
@@ -34,84 +33,105 @@ class Delivery:
         feeds: Sequence[Destination] = (),
     ) -> None:
         self._produced: Callable[[], int] = lambda: 0
+        self._end: int | None = None
+        self._health = health
         self._root, self._directory = root, directory
         if in_job:
             _warm_up(destinations)
-        self._shippers = [
+        self.shippers = [
             Shipper(d, root, health, lambda: self._produced(), gentle=in_job) for d in destinations
         ]
         self._feeds = [Shipper(feed, root, health, lambda: 0) for feed in feeds]
-        self._unsent: list[tuple[Destination, int]] = []
-        self._rejected = 0  # As of the last flush.
+        self._refusals = 0  # As of the last flush.
 
     def rewind(self) -> None:
         """Before `start`: forget what was delivered."""
         for journal in find_journals(self._root):
-            for shipper in self._shippers:
-                shipper.cursor(journal).erase()
+            for shipper in self.shippers:
+                shipper.rewind(journal)
 
     def start(self, produced: Callable[[], int] = lambda: 0) -> None:
         """`produced` gives the bytes that this process has written to the journal so far."""
         self._produced = produced
-        for shipper in self._feeds + self._shippers:
+        for shipper in self._feeds + self.shippers:
+            shipper.destination.start(self._health)
             shipper.start()
 
-    def flush(self, deadline: Deadline) -> bool:
-        """Whether every destination now has all that was on disk."""
+    def mark_end(self) -> None:
+        """From now on this process writes only about the delivery itself.
+
+        That is sent too, but a destination that has all the rest is not said to be behind.
+        """
+        self._end = self._produced()
+
+    def flush(self, deadline: Deadline, spare_s: float = 0.0) -> bool:
+        """Whether every destination now has all that was on disk. Leaves `spare_s` unused."""
         for feed in self._feeds:
             deadline.wait(feed.flush(), "the journals to be read")
-        waits = [(shipper, shipper.flush()) for shipper in self._shippers]
-        outcomes = [
-            deadline.wait(done, f"{s.destination.name} ({_size(s.waiting_bytes)} to send)")
-            and s.caught_up
-            for s, done in waits
-        ]
-        before, self._rejected = self._rejected, sum(s.rejected for s in self._shippers)
-        return all(outcomes) and self._rejected == before
+        waits = [(shipper, shipper.flush()) for shipper in self.shippers]
+        outcomes = []
+        try:
+            for shipper, done in waits:
+                at_most_s = max(0.0, deadline.remaining_s - spare_s)
+                detail = f" ({_size(self._waiting_bytes(shipper))} to send)"
+                in_time = deadline.wait(done, shipper.destination.name, at_most_s, detail)
+                outcomes.append(in_time and shipper.caught_up)
+        finally:
+            for _, done in waits:
+                done.set()
+        before, self._refusals = self._refusals, sum(s.refusals for s in self.shippers)
+        return all(outcomes) and self._refusals == before
 
     def close(self, deadline: Deadline) -> None:
         try:
             if not deadline.passed:
                 self.flush(deadline)
         finally:
-            for shipper in self._feeds + self._shippers:
-                shipper.stop()
-        # What is written from here on is only the journal's closing bytes.
-        final = self._produced()
-        self._produced = lambda: final
-        self._unsent = [(s.destination, s.waiting_bytes) for s in self._shippers if s.waiting_bytes]
-        for shipper in self._feeds + self._shippers:
+            self.stop(deadline)
+
+    def stop(self, deadline: Deadline) -> None:
+        """Like `close`, but it sends nothing more."""
+        for shipper in self._feeds + self.shippers:
+            shipper.stop()
+        for shipper in self._feeds + self.shippers:
             shipper.join(min(deadline.remaining_s, 0.1))
 
     def unsent(self) -> list[str]:
-        """After `close`: what was left, with the command that sends it."""
+        """What is left, and what was rejected, each with the command that sends it."""
+        lines = [
+            f"{_size(size)} was not sent to {shipper.destination.name}."
+            + self._advice("To send it", shipper.destination)
+            for shipper in self.shippers
+            if (size := self._waiting_bytes(shipper))
+        ]
+        return lines + self.rejections()
+
+    def rejections(self) -> list[str]:
         lines = []
-        for destination, size in self._unsent:
-            line = f"{_size(size)} was not sent to {destination.name}."
-            if "://" in destination.name:
-                command = ["otel-ml", "sync", str(self._directory), "--send-to", destination.name]
-                line += f" To send it, run: {shlex.join(command)}"
-            lines.append(line)
+        for shipper in (shipper for shipper in self.shippers if shipper.rejected):
+            to = shipper.destination
+            twice = ", which doubles what it did accept" if to.counts_repeats else ""
+            advice = self._advice(f"To send the journal again{twice}", to, "--from-start")
+            lines.append(f"{to.name} lacks what it rejected ({shipper.rejected:,} in all).{advice}")
         return lines
 
     def status(self) -> dict[str, dict[str, Any]]:
         return {
             shipper.destination.name: {
-                "sent_bytes": shipper.sent_bytes,
-                "waiting_bytes": shipper.waiting_bytes,
+                "sent_bytes": shipper.sender.sent_bytes,
+                "waiting_bytes": self._waiting_bytes(shipper),
                 "rejected": shipper.rejected,
-                "error": shipper.error,
+                "error": shipper.trouble.error,
             }
-            for shipper in self._shippers
+            for shipper in self.shippers
         }
 
-    def is_archived(self, signal: Signal, number: int) -> bool:
-        """Whether a segment of `root` has gone everywhere, and is kept whole somewhere."""
-        readers = [s for s in self._shippers if signal in s.destination.signals]
-        cursors = [shipper.cursors.get(self._root) for shipper in readers]
-        return all(cursor and cursor.places[signal].segment > number for cursor in cursors) and any(
-            shipper.destination.keeps_history and not shipper.rejected for shipper in readers
-        )
+    def _waiting_bytes(self, shipper: Shipper) -> int:
+        return shipper.waiting_bytes(self._produced() if self._end is None else self._end)
+
+    def _advice(self, purpose: str, to: Destination, *flags: str) -> str:
+        command = ["otel-ml", "sync", str(self._directory), "--send-to", to.name, *flags]
+        return f" {purpose}, run: {shlex.join(command)}" if "://" in to.name else ""
 
 
 def _warm_up(destinations: Sequence[Destination]) -> None:
@@ -130,4 +150,4 @@ def _collect_once() -> None:
 
 
 def _size(count: int) -> str:
-    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
+    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{max(count / 1e3, 0.1):.1f} kB"

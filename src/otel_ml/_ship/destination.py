@@ -1,8 +1,11 @@
 """What a shipper needs from the place it sends to."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from otel_ml._base.health import Health
 from otel_ml._format import decode
 from otel_ml._format.layout import SIGNALS, Signal
 from otel_ml._model.records import Record
@@ -18,6 +21,10 @@ class Retry(Exception):
 
 class Busy(Retry):
     """The server is there, and cannot take this now."""
+
+
+class Unanswered(Retry):
+    """The request went out, and no whole reply came in time. It may have been accepted."""
 
 
 class Blocked(Retry):
@@ -43,6 +50,12 @@ class Batch:
     signal: Signal
     payload: bytes
 
+    @functools.cached_property
+    def count(self) -> int:
+        """The number of records. Raises protobuf's DecodeError."""
+        request = decode.REQUESTS[self.signal].FromString(self.payload)
+        return sum(map(len, decode.item_lists(self.signal, request)))
+
     def records(self) -> Iterator[Record]:
         return decode.Decoder().parse(self.signal, self.payload)
 
@@ -54,6 +67,18 @@ class Batch:
             del items[max(0, end) :]
             del items[: max(0, first)]
             first, end = first - count, end - count
+        return self._of(request)
+
+    def only(self, keep: Sequence[bool]) -> "Batch":
+        """The same batch with only the records for which `keep` is true."""
+        request, kept = decode.REQUESTS[self.signal].FromString(self.payload), reversed(keep)
+        for items in reversed(decode.item_lists(self.signal, request)):
+            for at in reversed(range(len(items))):
+                if not next(kept, False):
+                    del items[at]
+        return self._of(request)
+
+    def _of(self, request: Any) -> "Batch":
         groups = decode.groups_of(self.signal, request)
         for at in reversed(range(len(groups))):
             if next(decode.items_of(self.signal, groups[at]), None) is None:
@@ -74,7 +99,11 @@ class Destination:
     keeps_history: bool = False  # Whether segments delivered here may be deleted under the quota.
     remembers: bool = True  # Whether the cursor outlives the process.
     is_bulky: bool = False  # Whether it makes enough objects to bring on a full garbage collection.
+    counts_repeats: bool = False  # Whether what is sent again counts twice there.
     publish_interval_s: float | None = None
+
+    def start(self, health: Health) -> None:
+        """Begin any work of its own, which reports its failures to `health`."""
 
     def warm_up(self) -> None:
         """Before training starts, do what would slow the first `send`. No I/O; never raises."""

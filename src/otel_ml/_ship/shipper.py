@@ -11,22 +11,26 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from otel_ml._base.health import Health
-from otel_ml._base.secrets import scrub
 from otel_ml._base.timing import begin_work, yield_gil
 from otel_ml._format import decode
 from otel_ml._format.layout import Signal
 from otel_ml._ship.backlog import SegmentFile, find_journals, payloads
-from otel_ml._ship.cursor import Cursor
-from otel_ml._ship.destination import Batch, Blocked, Busy, Destination, Rejected, Retry, TooLarge
+from otel_ml._ship.backoff import Backoff
+from otel_ml._ship.cursor import Cursor, Place
+from otel_ml._ship.destination import Batch, Blocked, Busy, Destination, Rejected, Retry
+from otel_ml._ship.follower import Follower
+from otel_ml._ship.sender import SEND_TIMEOUT_S, Progress, Sender
+from otel_ml._ship.trouble import Trouble
 
-SEND_TIMEOUT_S = 10.0
-FIRST_BACKOFF_S = 0.25
-LONGEST_BACKOFF_S = 15.0
-AWAITED_BACKOFF_S = 0.5
-LONGEST_RETRY_AFTER_S = 3600.0
 # Short slices keep any one step short. Rests keep a backlog from slowing them all.
 REST_PER_WORK = 40
 GENTLE_S = 0.25
+
+Journals = dict[Path, list[SegmentFile]]
+
+
+class _Elsewhere(Retry):
+    """Another process is sending the same data, which is no fault."""
 
 
 class Shipper:
@@ -47,36 +51,48 @@ class Shipper:
         gentle: bool = False,
     ) -> None:
         self.destination = destination
-        self.cursors: dict[Path, Cursor] = {}
-        self.sent_bytes = self.rejected = 0
-        self.error: str | None = None
+        self.signals, self.keeps_history = destination.signals, destination.keeps_history
+        self.sender, self.trouble = Sender(destination), Trouble(destination.name, health)
+        self.rejected = 0  # What the cursors hold as rejected, whichever process offered it.
+        self.refusals = 0  # How often this process was refused.
+        self.served: set[Path] = set()  # The journals whose cursors it has moved.
         self.caught_up = False  # The outcome of the last round.
         self._root, self._health, self._produced = root, health, produced
-        self._unsent = self._produced_before = 0
+        self._cursors: dict[Path, Cursor] = {}
+        self._unsent_less_produced = self._rejected_of_deleted = 0
         self._waiters: collections.deque[threading.Event] = collections.deque()
+        self._served_waiters: list[threading.Event] = []
         self._wake, self._stopped = threading.Event(), threading.Event()
         self._publish_at = 0.0
-        self._gentle, self._awaited = gentle, False
-        self._failed: set[str] = set()
+        self._gentle, self._hurried = gentle, False
         self._jitter = random.Random()
+        # Apart, so that a backend which takes logs and refuses the rest gets them without delay.
+        self._history = {signal: Backoff(self._jitter) for signal in self.signals}
+        self._latest = Backoff(self._jitter)
         name = f"otel_ml-shipper {destination.name}"
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
 
-    @property
-    def waiting_bytes(self) -> int:
-        if not self.destination.signals:
-            return 0
-        return max(0, self._unsent + self._produced() - self._produced_before)
+    def waiting_bytes(self, produced: int) -> int:
+        """What is unsent, less all that this process wrote after its first `produced` bytes."""
+        return max(0, self._unsent_less_produced + produced) if self.signals else 0
 
     def start(self) -> None:
         self._thread.start()
 
     def flush(self) -> threading.Event:
-        """An event that is set once all that is on disk now is sent, or found to be blocked."""
+        """An event that is set once all that is on disk now is sent, or found to be blocked.
+
+        Whoever stops waiting sets it too: until then, failures are retried at short pauses.
+        """
         done = threading.Event()
         self._waiters.append(done)
         self._wake.set()
         return done
+
+    def hurry(self) -> None:
+        """Send without waiting for the interval. It does not cut a backoff short."""
+        self._hurried = True
+        self._wake.set()
 
     def stop(self) -> None:
         """A send that hangs is left to its timeout, on a daemon thread."""
@@ -88,165 +104,211 @@ class Shipper:
         if self._thread.is_alive():
             self._thread.join(timeout_s)
 
-    def cursor(self, journal: Path) -> Cursor:
-        if journal not in self.cursors:
-            to = self.destination
-            self.cursors[journal] = Cursor(journal, to.name, remembers=to.remembers)
-            self.cursors[journal].load()
-        return self.cursors[journal]
+    def rewind(self, journal: Path) -> None:
+        """Before `start`: forget what was delivered."""
+        self._cursor(journal).rewind()
+
+    def lacks(
+        self, journal: Path, signal: Signal, number: int, size: int
+    ) -> tuple[int, int] | None:
+        cursor = self._cursors.get(journal)
+        return cursor.lacks(signal, number, size) if cursor else None
+
+    def in_child(self) -> Follower:
+        return Follower(self.destination.name, self.signals, keeps_history=self.keeps_history)
+
+    def account_of(self, journals: Journals) -> dict[str, int]:
+        """What is unsent of some journals, and what was rejected. For any thread."""
+        cursors = {path: self._cursors.get(path) or self._stored(path) for path in journals}
+        return {
+            "waiting_bytes": sum(self._behind(cursors[path], journals[path]) for path in journals),
+            "rejected": sum(cursor.rejected for cursor in cursors.values()),
+        }
+
+    def _cursor(self, journal: Path) -> Cursor:
+        if journal not in self._cursors:
+            self._cursors[journal] = self._stored(journal)
+        return self._cursors[journal]
+
+    def _stored(self, journal: Path) -> Cursor:
+        cursor = Cursor(journal, self.destination.name, remembers=self.destination.remembers)
+        cursor.load()
+        return cursor
+
+    @property
+    def _is_awaited(self) -> bool:
+        return not all(done.is_set() for done in self._served_waiters)
 
     def _run(self) -> None:
         # First requests are the dearest, so destinations do not make them at the same moment.
         pause = min(self.destination.interval_s, self._jitter.uniform(0.3, 1.0))
-        backoff = FIRST_BACKOFF_S
-        waiters: list[threading.Event] = []
+        backoffs = [*self._history.values(), self._latest]
         while True:
             self._wake.wait(pause)
             self._wake.clear()
             if self._stopped.is_set():
                 return
-            waiters += [self._waiters.popleft() for _ in range(len(self._waiters))]
-            obstacles = [Retry("an unexpected error")]
-            with self._health.guard(f"Sending to {self.destination.name}"):
-                self._awaited = bool(waiters)
-                begin_work(gentle_s=GENTLE_S if self._gentle and not waiters else 0)
-                obstacles = self._round()
-            self.caught_up = not obstacles
+            self._served_waiters += [self._waiters.popleft() for _ in range(len(self._waiters))]
+            self._served_waiters = [done for done in self._served_waiters if not done.is_set()]
+            began, awaited = time.monotonic(), self._is_awaited
+            hurried, self._hurried = self._hurried, False
+            begin_work(gentle_s=GENTLE_S if self._gentle and not (awaited or hurried) else 0)
+            self._round(awaited)
+            obstacles = [backoff.obstacle for backoff in backoffs if backoff.obstacle]
+            refusal = self._latest.obstacle if isinstance(self._latest.obstacle, Blocked) else None
+            self.caught_up = all(obstacle is refusal for obstacle in obstacles)
             if all(isinstance(obstacle, Blocked) for obstacle in obstacles):
-                for done in waiters:
+                for done in self._served_waiters:
                     done.set()
-                waiters = []
-            if not obstacles:
-                pause, backoff = self.destination.interval_s, FIRST_BACKOFF_S
-                continue
-            pause = min(backoff, AWAITED_BACKOFF_S) if waiters else backoff
-            pause *= self._jitter.uniform(0.75, 1.25)
-            backoff = min(2 * backoff, LONGEST_BACKOFF_S)
-            # Not even a flush cuts short a wait that the server asked for.
-            if asked_s := min(max(o.after_s for o in obstacles), LONGEST_RETRY_AFTER_S):
-                self._stopped.wait(asked_s)
-                pause = max(0.0, pause - asked_s)
+            pause = self.destination.interval_s
+            for backoff in backoffs:
+                # One that was due before, and still is, waits behind another signal's outage.
+                if (due := backoff.due(self._is_awaited)) > began and backoff.obstacle:
+                    is_blocked = isinstance(backoff.obstacle, Blocked)
+                    due = backoff.due(awaited=False) if is_blocked else due
+                    pause = max(0.0, min(pause, due - time.monotonic()))
 
-    def _round(self) -> list[Retry]:
-        """Send what there is, and return what stood in the way."""
-        obstacles: dict[str, Retry] = {}
+    def _round(self, awaited: bool) -> None:
+        """Try whatever is due, and note what stood in the way."""
+        listing = functools.cache(self._list)
+        tried = False
+        for signal, backoff in self._history.items():
+            if time.monotonic() >= backoff.due(awaited):
+                tried |= self._try(backoff, functools.partial(self._ship_all, signal, listing))
+            if backoff.obstacle and not isinstance(backoff.obstacle, Blocked | _Elsewhere):
+                break
+        found = (backoff.obstacle for backoff in self._history.values())
+        faults = [one for one in found if one and not isinstance(one, _Elsewhere)]
+        # A Collector whose archive is down refuses history, and may still take the latest values.
+        if all(isinstance(fault, Busy | Blocked) and not fault.after_s for fault in faults):
+            tried |= self._publish_if_due(awaited)
+        if self._stopped.is_set():
+            return
+        if not (fault := next(iter(faults), self._latest.obstacle)):
+            self.trouble.can_send()
+        elif tried:
+            self.trouble.cannot_send(fault, data_waits=bool(faults))
+
+    def _try(self, backoff: Backoff, attempt: Callable[[], None]) -> bool:
+        """Returns whether it failed."""
+        obstacle: Retry | None = Retry("an unexpected error")
+        with self._health.guard(f"Sending to {self.destination.name}"):
+            try:
+                attempt()
+                obstacle = None
+            except Retry as error:
+                obstacle = error
+        backoff.note(obstacle)
+        return obstacle is not None
+
+    def _list(self) -> Journals:
         produced = self._produced()
         try:
-            journals = find_journals(self._root) if self.destination.signals else {}
+            journals = find_journals(self._root)
         except OSError as error:
-            journals, obstacles["disk"] = {}, Blocked(f"cannot read the journal: {error}")
-        self.cursors = {path: cursor for path, cursor in self.cursors.items() if path in journals}
-        behind = {path: self._bytes_behind(path, files) for path, files in journals.items()}
-        self._unsent, self._produced_before = sum(behind.values()), produced
-        busy = False
-        for path in (path for path, size in behind.items() if size):
-            with self.cursor(path).claim() as free:
-                busy = busy or not free
-                for signal in self.destination.signals if free else ():
-                    # A backend may take logs and refuse traces: only an outage stops the round.
-                    if signal not in obstacles and not _is_outage(obstacles):
-                        self._ship(path, signal, journals[path], obstacles)
-            self._unsent -= behind[path] - self._bytes_behind(path, journals[path])
-        # A Collector whose archive is down refuses history, and may still take the latest values.
-        hold = any(o.after_s or not isinstance(o, Busy | Blocked) for o in obstacles.values())
-        failure = None if hold or self._stopped.is_set() else self._publish(self._awaited)
-        if failure and not isinstance(failure, Blocked):
-            obstacles["latest"] = failure
-        if first := next(iter(obstacles.values()), failure):
-            self._fail(first)
-        else:
-            self._recover()
-        return [*obstacles.values(), *([Retry("another process is sending")] if busy else [])]
+            raise Blocked(f"cannot read the journal: {error}") from None
+        for path in self._cursors.keys() - journals.keys():
+            self._rejected_of_deleted += self._cursors.pop(path).rejected
+        unsent = sum(self._behind(self._cursor(path), files) for path, files in journals.items())
+        self._unsent_less_produced = unsent - produced
+        self._count_rejected()
+        return journals
 
-    def _bytes_behind(self, path: Path, files: list[SegmentFile]) -> int:
-        places, signals = self.cursor(path).places, self.destination.signals
-        return sum(f.bytes_after(places[f.signal]) for f in files if f.signal in signals)
+    def _behind(self, cursor: Cursor, files: list[SegmentFile]) -> int:
+        return sum(
+            f.bytes_after(cursor.places[f.signal]) for f in files if f.signal in self.signals
+        )
 
-    def _ship(
-        self, path: Path, signal: Signal, files: list[SegmentFile], obstacles: dict[str, Retry]
-    ) -> None:
-        cursor, most = self.cursor(path), self.destination.batch_bytes
-        try:
-            for file in files:
-                if file.signal != signal or not file.bytes_after(cursor.places[signal]):
-                    continue
-                damaged = functools.partial(self._damaged, file.path)
-                began = time.thread_time()
-                for payload, place in payloads(file, cursor.places[signal], most, damaged):
-                    if self._stopped.is_set():
-                        raise Retry("time ran out")
-                    # Send first, then move the cursor. A crash in between repeats a batch,
-                    # which readers discard; the other order would leave a hole.
-                    try:
-                        if payload:
-                            self._send(Batch(signal, payload))
-                    except DecodeError:
-                        damaged(place.member, "what comes before is not valid OTLP")
-                    yield_gil()
-                    cursor.advance(signal, place)
-                    if len(payload) > most / 2:
-                        self._between_batches(time.thread_time() - began)
-                    began = time.thread_time()
-        except Retry as obstacle:
-            obstacles[signal] = obstacle
-        except decode.NewerFormat as error:
-            obstacles[signal] = Blocked(f"cannot send {path}: {error}")
-        except OSError as error:
-            obstacles[signal] = Blocked(f"cannot read the journal: {error}")
+    def _count_rejected(self) -> None:
+        self.rejected = self._rejected_of_deleted + sum(c.rejected for c in self._cursors.values())
+        if not self.rejected:
+            self.trouble.nothing_rejected()
+
+    def _ship_all(self, signal: Signal, listing: Callable[[], Journals]) -> None:
+        """Raises Retry. A journal that is busy or unreadable does not hold up the others."""
+        passed_over: Retry | None = None
+        for path, every in listing().items():
+            cursor, files = self._cursor(path), [file for file in every if file.signal == signal]
+            if not self._behind(cursor, files):
+                continue
+            before, rejected = self._behind(cursor, every), cursor.rejected
+            try:
+                with cursor.claim() as free:
+                    # Another process may have moved the cursor.
+                    self._unsent_less_produced -= before - self._behind(cursor, every)
+                    self.rejected += cursor.rejected - rejected
+                    if not free:
+                        passed_over = _Elsewhere("another process is sending")
+                    for file in files if free else ():
+                        self._ship(path, file)
+            except decode.NewerFormat as error:
+                passed_over = Blocked(f"cannot send {path}: {error}")
+            except OSError as error:
+                passed_over = Blocked(f"cannot read the journal: {error}")
+        if passed_over:
+            raise passed_over
+
+    def _ship(self, journal: Path, file: SegmentFile) -> None:
+        places, most = self._cursor(journal).places, self.sender.batch_bytes
+        if not file.bytes_after(start := places[file.signal]):
+            return
+        start = start if start.segment == file.number else Place(file.number)
+        damaged = functools.partial(self._damaged, file.path)
+        began = time.thread_time()
+        for payload, end in payloads(file, start, most, damaged):
+            self._raise_if_stopped()
+            # Send first, then move the cursor. A crash in between repeats a batch,
+            # which readers discard; the other order would leave a hole.
+            try:
+                for progress in self.sender.send(Batch(file.signal, payload), start, end):
+                    self._advance(journal, file, progress)
+                    self._raise_if_stopped()
+            except DecodeError:
+                damaged(end.member, "what comes before is not valid OTLP")
+                self._advance(journal, file, Progress(end))
+            start = places[file.signal]
+            if len(payload) > most / 2:
+                self._between_batches(time.thread_time() - began)
+            began = time.thread_time()
+
+    def _advance(self, journal: Path, file: SegmentFile, progress: Progress) -> None:
+        yield_gil()
+        cursor = self._cursor(journal)
+        before = file.bytes_after(cursor.places[file.signal])
+        cursor.advance(file.signal, progress.place, progress.rejection)
+        self._unsent_less_produced -= before - file.bytes_after(progress.place)
+        self.served.add(journal)
+        if progress.rejection:
+            self.rejected += progress.rejection.refused
+            self.refusals += 1
+            self.trouble.rejected(progress.why_rejected)
+
+    def _raise_if_stopped(self) -> None:
+        if self._stopped.is_set():
+            raise Retry("time ran out")
 
     def _between_batches(self, worked_s: float) -> None:
-        self._publish(False)  # Latest values do not wait for the past.
-        if self._gentle and not self._awaited:
-            awaited = self._wake.wait(REST_PER_WORK * worked_s)
-            begin_work(gentle_s=0 if awaited else GENTLE_S)
+        self._publish_if_due(False)  # Latest values do not wait for the past.
+        if self._gentle and not self._is_awaited:
+            woken = self._wake.wait(REST_PER_WORK * worked_s)
+            begin_work(gentle_s=0 if woken else GENTLE_S)
 
-    def _send(self, batch: Batch) -> None:
-        try:
-            self.destination.send(batch, SEND_TIMEOUT_S)
-            self.sent_bytes += len(batch.payload)
-        except Rejected as refusal:
-            request = decode.REQUESTS[batch.signal].FromString(batch.payload)
-            count = sum(map(len, decode.item_lists(batch.signal, request)))
-            if isinstance(refusal, TooLarge) and count > 1:
-                self._send(batch.part(0, count // 2))
-                self._send(batch.part(count // 2, count))
-                return
-            self.rejected += count if refusal.count is None else refusal.count
-            self._health.fail(
-                f"rejected:{self.destination.name}",
-                f"{self.destination.name} rejected data: {refusal}. It is still in the journal, "
-                "and `otel-ml sync --from-start` sends it again.",
-            )
-
-    def _publish(self, awaited: bool) -> Retry | None:
+    def _publish_if_due(self, awaited: bool) -> bool:
+        """Returns whether it was tried and failed."""
         every_s = self.destination.publish_interval_s
-        if every_s is None or not (awaited or time.monotonic() >= self._publish_at):
-            return None
+        due = max(self._latest.due(awaited), 0.0 if awaited else self._publish_at)
+        if every_s is None or time.monotonic() < due or self._stopped.is_set():
+            return False
+        failed = self._try(self._latest, self._publish)
+        if not failed or isinstance(self._latest.obstacle, Blocked):
+            self._publish_at = time.monotonic() + every_s
+        return failed
+
+    def _publish(self) -> None:
         try:
             self.destination.publish(SEND_TIMEOUT_S)
         except (Blocked, Rejected) as error:
-            self._publish_at = time.monotonic() + every_s
-            return Blocked(f"latest values were refused: {error}")
-        except Retry as error:
-            return error
-        self._publish_at = time.monotonic() + every_s
-        return None
-
-    def _fail(self, obstacle: Retry) -> None:
-        if not self._stopped.is_set():
-            self.error, name = scrub(str(obstacle)).rstrip("."), self.destination.name
-            key = f"send:{isinstance(obstacle, Blocked)}:{name}"
-            self._health.fail(key, f"Cannot send to {name}: {self.error}. The data waits on disk.")
-            self._failed.add(key)
-
-    def _recover(self) -> None:
-        self.error = None
-        while self._failed:
-            self._health.mark_over(self._failed.pop())
+            raise Blocked(f"latest values were refused: {error}") from None
 
     def _damaged(self, path: str, offset: int, why: str) -> None:
         self._health.fail(f"damaged:{path}", f"{path} is damaged at byte {offset}: {why}.")
-
-
-def _is_outage(obstacles: dict[str, Retry]) -> bool:
-    return not all(isinstance(obstacle, Blocked) for obstacle in obstacles.values())

@@ -27,7 +27,8 @@ def command(
     from otel_ml._cli import render
     from otel_ml._destinations import sync
 
-    if not (targets := settings.send_to(send_to or None)):
+    # As plain text, so that an unusable OTEL_EXPORTER_OTLP_ENDPOINT is an error here.
+    if not (targets := [str(target) for target in settings.send_to(send_to or None)]):
         raise ConfigError("Say where to send, as in: --send-to http://localhost:4318")
     if follow:
         sync.follow(directory, targets, from_start=from_start)
@@ -36,5 +37,7 @@ def command(
     for name, state in outcome.status.items():
         sent, waiting = (render.size(state[key]) for key in ("sent_bytes", "waiting_bytes"))
         print(f"{render.safe(name)}: sent {sent}, {waiting} waiting, {state['rejected']} rejected")
+    if any(state["rejected"] for state in outcome.status.values()):
+        raise Error("Not everything was delivered. Mend the cause, and run the command above.")
     if not outcome.complete:
         raise Error("Not everything was delivered. Mend the cause above, and run this again.")

@@ -54,7 +54,7 @@ class CloudWatch(Destination):
     """
 
     signals = ("logs",)
-    is_bulky = True
+    is_bulky = counts_repeats = True
 
     def __init__(self, scheme: Scheme) -> None:
         self.name, self.interval_s, self._scheme = scheme.name, scheme.interval_s, scheme
@@ -65,7 +65,7 @@ class CloudWatch(Destination):
         self._client: Any = None
         # Training goes ahead without a region, and `otel-ml sync` delivers once there is one.
         with contextlib.suppress(NoRegion):
-            self._client = aws.client("cloudwatch", self.name, scheme.options)
+            self._client = aws.client("cloudwatch", self.name, scheme.options, aws.TIMEOUT_S)
 
     def warm_up(self) -> None:
         if self._client is not None:

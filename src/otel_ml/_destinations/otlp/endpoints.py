@@ -1,16 +1,19 @@
 """Where and how each signal is sent, from a URL and the standard OTEL_EXPORTER_OTLP_* variables."""
 
 import base64
+import functools
 import os
 import re
 from dataclasses import dataclass
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from otel_ml._base.errors import ConfigError
+from otel_ml._base.health import log
 from otel_ml._destinations.address import host_and_port
 
 _SIGNALS = ("logs", "traces", "metrics")
 _PREFIX = "OTEL_EXPORTER_OTLP_"
+_SOCKET_FILE = re.compile(r"unix(-abstract)?:(?!\d+(/|$))", re.IGNORECASE)  # Not a host `unix`.
 _HEADER_NAME = re.compile(r"[a-z0-9!#$%&'*+.^_`|~-]+")
 
 
@@ -58,6 +61,8 @@ def _from_variables(signal: str) -> SplitResult | None:
     text = _variable(signal, "ENDPOINT")
     if not text or os.environ.get(f"OTEL_{signal.upper()}_EXPORTER") == "none":
         return None
+    if _SOCKET_FILE.match(text):
+        raise ConfigError(f"{_PREFIX}ENDPOINT names a Unix socket, and otel_ml needs a TCP port.")
     if "://" not in text:
         text = f"{'http' if _variable(signal, 'INSECURE').lower() == 'true' else 'https'}://{text}"
     try:
@@ -96,13 +101,18 @@ def _endpoint(signal: str, url: SplitResult) -> Endpoint:
     )
 
 
+@functools.cache  # Each signal asks, and one warning is enough.
 def _seconds(text: str) -> float | None:
-    """The specification says milliseconds, and OTel's Python exporters read seconds."""
+    """The specification says milliseconds, and OTel's Python exporters read seconds.
+
+    Nobody means under a second or over a quarter of an hour, so the size tells which it is.
+    """
     try:
         number = float(text or 0)
     except ValueError:
-        raise ConfigError(f"{_PREFIX}TIMEOUT must be a number of milliseconds.") from None
-    return (number / 1e3 if number >= 100 else number) if 0 < number < 1e9 else None
+        log.warning("otel_ml: %sTIMEOUT is ignored: %.40r is not a number.", _PREFIX, text)
+        return None
+    return (number / 1e3 if number >= 1000 else number) if 0 < number < 1e9 else None
 
 
 def _headers(text: str) -> dict[str, str]:

@@ -12,14 +12,14 @@ from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2
 
 from otel_ml._destinations.otlp.endpoints import Endpoint
-from otel_ml._ship.destination import Blocked, Busy, Rejected, Retry, TooLarge
+from otel_ml._ship.destination import Blocked, Busy, Rejected, Retry, TooLarge, Unanswered
 
 _SERVICES: dict[str, tuple[str, Any]] = {
     "logs": ("logs.v1.LogsService", logs_service_pb2.ExportLogsServiceResponse),
     "traces": ("trace.v1.TraceService", trace_service_pb2.ExportTraceServiceResponse),
     "metrics": ("metrics.v1.MetricsService", metrics_service_pb2.ExportMetricsServiceResponse),
 }
-_PASSING = ("CANCELLED", "DEADLINE_EXCEEDED", "ABORTED", "OUT_OF_RANGE", "UNAVAILABLE", "DATA_LOSS")
+_PASSING = ("CANCELLED", "ABORTED", "OUT_OF_RANGE", "UNAVAILABLE", "DATA_LOSS")
 # By default gRPC waits up to two minutes before it tries to connect again.
 CHANNEL_OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 200),
@@ -66,6 +66,8 @@ class GrpcTransport:
 def _classify(error: Any) -> Exception:
     code, after_s = error.code().name, _retry_delay_s(error)
     answer = f"gRPC {code} ({(error.details() or '')[:300]})"
+    if code == "DEADLINE_EXCEEDED":
+        return Unanswered(answer, after_s or 0.0)
     if code in _PASSING or (code == "RESOURCE_EXHAUSTED" and after_s is not None):
         return (Busy if "queue is full" in answer else Retry)(answer, after_s or 0.0)
     if code in ("UNAUTHENTICATED", "PERMISSION_DENIED"):

@@ -14,9 +14,10 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import (
 )
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
+from otel_ml._destinations import timely
 from otel_ml._destinations.otlp.endpoints import Endpoint
 from otel_ml._format import segment
-from otel_ml._ship.destination import Blocked, Busy, Rejected, Retry, TooLarge
+from otel_ml._ship.destination import Blocked, Busy, Rejected, Retry, TooLarge, Unanswered
 from otel_ml._version import __version__
 
 _RESPONSES: dict[str, Any] = {
@@ -26,6 +27,7 @@ _RESPONSES: dict[str, Any] = {
 }
 _REPLY_BYTES = 64 << 10
 _ADDRESS_HINT = "Check the address: OTLP/HTTP is usually on port 4318, and grpc:// on 4317"
+_SLOW_HINT = "For a slow server, raise OTEL_EXPORTER_OTLP_TIMEOUT"
 
 
 class HttpTransport:
@@ -46,15 +48,19 @@ class HttpTransport:
         proxy = urllib.request.getproxies().get(endpoint.url.scheme)
         direct = host in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(host)
         self._pool = _through(proxy, tls) if proxy and not direct else urllib3.PoolManager(**tls)
+        # A copy, because urllib3 shares its own with the rest of the process.
+        self._pool.pool_classes_by_scheme = dict(self._pool.pool_classes_by_scheme)
+        timely.limit_replies(self._pool.pool_classes_by_scheme)
 
     def export(self, payload: bytes, timeout_s: float, headers: dict[str, str]) -> Any:
+        timeout_s = self._endpoint.timeout_s or timeout_s
         try:
             reply = self._pool.urlopen(
                 "POST",
                 self._url,
                 body=segment.gzipped(payload) if self._endpoint.compress else payload,
                 headers=self._headers | headers,
-                timeout=self._endpoint.timeout_s or timeout_s,
+                timeout=timeout_s,
                 retries=False,
                 redirect=False,
                 preload_content=False,
@@ -69,8 +75,14 @@ class HttpTransport:
             ) from None
         except urllib3.exceptions.NewConnectionError as error:
             raise Retry(f"{error.__cause__ or error}. {_ADDRESS_HINT}") from None
+        except urllib3.exceptions.ConnectTimeoutError:
+            raise Retry(f"connecting timed out after {timeout_s:g} s. {_ADDRESS_HINT}") from None
+        except urllib3.exceptions.ReadTimeoutError:
+            raise Unanswered(f"the reply timed out after {timeout_s:g} s. {_SLOW_HINT}") from None
         except (urllib3.exceptions.HTTPError, http.client.HTTPException, OSError) as error:
-            raise Retry(f"no proper answer ({type(error).__name__}). {_ADDRESS_HINT}") from None
+            raise Unanswered(
+                f"no proper answer ({type(error).__name__}). {_ADDRESS_HINT}"
+            ) from None
         return self._interpret(reply.status, reply.headers, body)
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
 """`prometheus://HOST:PORT`: serves the latest values at /metrics."""
 
+import contextlib
 import socket
 import socketserver
 import threading
@@ -9,6 +10,8 @@ from urllib.parse import SplitResult
 from prometheus_client import CollectorRegistry, MetricsHandler
 
 from otel_ml._base.errors import ConfigError
+from otel_ml._base.forks import close_in_children
+from otel_ml._base.health import Health
 from otel_ml._base.timing import begin_work
 from otel_ml._destinations.address import host_and_port
 from otel_ml._destinations.latest import LatestValues
@@ -45,12 +48,20 @@ class Prometheus(Destination):
             ) from None
         port = self._server.server_address[1]
         self.name = f"prometheus://{f'[{host}]' if ':' in host else host}:{port}"
-        threading.Thread(
+        self._thread = threading.Thread(
             target=self._server.serve_forever, args=(0.1,), name="otel_ml-prometheus", daemon=True
-        ).start()
+        )
+
+    def start(self, health: Health) -> None:
+        self._server.health = health
+        self._thread.start()
 
     def close(self) -> None:
-        self._server.shutdown()
+        if self._thread.is_alive():
+            self._server.shutdown()
+        # This frees the port even if native code has forked, and its child holds the socket.
+        with contextlib.suppress(OSError):
+            self._server.socket.shutdown(socket.SHUT_RDWR)
         self._server.server_close()
 
 
@@ -59,16 +70,19 @@ class _ScrapeServer(socketserver.ThreadingTCPServer):
 
     allow_reuse_address = daemon_threads = True
     block_on_close = False
+    health: Health
 
     def __init__(self, host: str, port: int, registry: CollectorRegistry) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _ScrapeHandler.factory(registry))
+        close_in_children(self.socket)
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         """A scraper that hangs up is not the job's concern."""
 
 
 class _ScrapeHandler(MetricsHandler):
+    server: _ScrapeServer
     timeout = 30
 
     def do_GET(self) -> None:
@@ -81,4 +95,13 @@ class _ScrapeHandler(MetricsHandler):
         # Always the text format: OpenMetrics reserves endings, as in `cluster_resource_total`.
         del self.headers["Accept"]
         begin_work(polite_s=POLITE_S)
-        super().do_GET()
+        try:
+            super().do_GET()
+        except (ConnectionError, TimeoutError):
+            return
+        except Exception as error:
+            message = f"Rendering /metrics failed: {type(error).__name__}: {error}"
+            self.server.health.fail("scrape", message, bug=error)
+            self.send_error(500, "The job's log says why")
+        else:
+            self.server.health.mark_over("scrape")

@@ -17,13 +17,26 @@ export function deliveryTrouble({ health, problems }) {
     .join(", ");
 }
 
+function isSaid(sentences, text) {
+  return sentences.some((sentence) => sentence.includes(text));
+}
+
+// Nothing for a destination that lacks nothing, or that is a function of the user's.
+function syncCommand({ name, error, rejected, waiting_bytes }) {
+  if (!name.includes("://") || !(rejected || (error && waiting_bytes))) return null;
+  const quoted = /^[\w:/.@%+=,-]+$/.test(name) ? name : `'${name.replaceAll("'", "'\\''")}'`;
+  return `otel-ml sync DIRECTORY --send-to ${quoted}${rejected ? " --from-start" : ""}`;
+}
+
 export function renderDelivery(element) {
   const { health, problems } = scene.overview;
   const dropped = Object.entries(health.dropped);
+  // A destination's error is usually among the writers' errors too, in a whole sentence.
   const errors = health.destinations
-    .filter(({ error }) => error)
+    .filter(({ name, error }) => error && !isSaid(health.errors, `${name}: ${error}`))
     .map(({ name, error }) => `${name}: ${error}`);
   const complaints = [...errors, ...health.errors, ...problems];
+  const commands = health.destinations.map(syncCommand).filter(Boolean);
   refill(element, [health, problems], () => [
     h("header", {}, h("h2", {}, "Delivery")),
     health.destinations.length > 0 &&
@@ -49,8 +62,12 @@ export function renderDelivery(element) {
         dropped.map(([why, n]) => [why.replaceAll("_", " "), whole(n)]),
       ),
     complaints.map((text) => h("p.error", {}, text)),
+    commands.map((command) =>
+      h("p", {}, "To send it, run this on the job's directory: ", h("code", {}, command)),
+    ),
     !dropped.length &&
       !complaints.length &&
+      !commands.length &&
       h("p.calm", {}, "No writer has reported a drop or a failure."),
   ]);
 }
