@@ -29,7 +29,7 @@ def sweep_with_small_journals(folder, url):
         with otel_ml.init(max_disk_mb=0.2) as ctx:
             report(ctx, range(5000))
             ctx.flush(300)
-        tune.report({"m0": 0})
+        tune.report({"score": 0})
         assert ctx.stats()["dropped"] == {}
 
     with pytest.MonkeyPatch.context() as patch:

@@ -1,5 +1,6 @@
 """`stats()`, the closing message, `sync` and the archive's health say what is true now."""
 
+import pathlib
 import shlex
 import signal
 import socket
@@ -157,6 +158,17 @@ def test_close_names_only_the_silent_destination(receiver, silent, said):
     states = shown_health()["destinations"]
     assert states[receiver.url] == WELL
     assert states[silent]["waiting_bytes"] > 8000 and states[silent]["error"]
+
+
+def test_close_owns_up_to_one_span_that_a_backend_for_logs_would_not_take(receiver, said):
+    receiver.otherwise = lambda signal, _: 404 if signal == "traces" else 200
+    with otel_ml.init("e", "t", send_to=receiver.url, **QUIET) as ctx:
+        pass
+
+    (spans,) = pathlib.Path(HERE).rglob("traces_*")
+    waiting = ctx.stats()["destinations"][receiver.url]["waiting_bytes"]
+    assert waiting == pytest.approx(spans.stat().st_size, abs=20)  # Less gzip's closing bytes.
+    assert f"was not sent to {receiver.url}" in said("closed with trouble")[0]
 
 
 def test_a_close_with_no_time_says_that_the_last_reports_are_unsent(receiver, said):

@@ -1,9 +1,11 @@
 """Brings a writer's last report of its health up to date, after `sync` has sent its journal."""
 
 import contextlib
+import functools
 import math
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -42,9 +44,10 @@ class HealthUpdate:
 
         `only_quiet` leaves those that are still being written to for a later call.
         """
+        is_journal = functools.cache(_is_journal)  # Thousands of journals may share a folder.
         for shipper in self._delivery.shippers:
             while shipper.served:
-                self._pending.add(_outermost(shipper.served.pop()))
+                self._pending.add(_outermost(shipper.served.pop(), is_journal))
         deadline, added = deadline or Deadline(math.inf), False
         for journal in sorted(self._pending):
             # An archive that is read-only or damaged keeps the report that it has.
@@ -65,7 +68,7 @@ class HealthUpdate:
         body = {"dropped": {}, "errors": [], "destinations": {}, **last.body}
         states, errors = dict(body["destinations"]), body["errors"]
         for shipper in self._delivery.shippers:
-            name, now = shipper.destination.name, shipper.account_of(journals)
+            name, now = shipper.destination.name, shipper.account.of(journals)
             before = states.get(name, {"sent_bytes": 0})
             if _has_trouble(before) or now["rejected"]:
                 states[name] = state = before | now | {"error": shipper.trouble.error}
@@ -82,12 +85,18 @@ def _has_trouble(state: dict[str, Any]) -> bool:
     return any(state.get(key) for key in ("waiting_bytes", "rejected", "error"))
 
 
-def _outermost(journal: Path) -> Path:
+def _outermost(journal: Path, is_journal: Callable[[Path], bool]) -> Path:
     """A writer reports on its own journal together with those inside it."""
-    with contextlib.suppress(OSError):
-        while journal != journal.parent and any(map(SEGMENT.fullmatch, os.listdir(journal.parent))):
-            journal = journal.parent
+    while journal != journal.parent and is_journal(journal.parent):
+        journal = journal.parent
     return journal
+
+
+def _is_journal(folder: Path) -> bool:
+    try:
+        return any(map(SEGMENT.fullmatch, os.listdir(folder)))
+    except OSError:
+        return False
 
 
 def _is_quiet(journal: Path) -> bool:

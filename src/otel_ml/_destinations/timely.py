@@ -29,7 +29,8 @@ def _limited(pool: Any) -> type:
 class _Reply(http.client.HTTPResponse):
     def __init__(self, sock: socket.socket, *args: Any, **kwargs: Any) -> None:
         super().__init__(sock, *args, **kwargs)
-        if timeout_s := sock.gettimeout():
+        # Where pyOpenSSL has been put into urllib3, its socket does not tell its timeout.
+        if hasattr(sock, "gettimeout") and (timeout_s := sock.gettimeout()):
             self.fp = io.BufferedReader(_Reader(sock, self.fp.detach(), timeout_s))
 
 

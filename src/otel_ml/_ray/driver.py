@@ -30,7 +30,7 @@ from otel_ml._ray.status import ClusterMonitor
 from otel_ml._record import exits
 from otel_ml._record.intake import new_span_id
 from otel_ml._record.run import ActiveRun
-from otel_ml._record.session import OpenSession, Options, Session
+from otel_ml._record.session import INTERRUPTED_S, OpenSession, Options, Session
 
 POLL_S = 5.0  # When sampling is switched off: the agents still follow the nodes.
 UPLOAD_S = 30.0
@@ -114,8 +114,16 @@ class Driver:
         if self._threads and ray.is_initialized():
             with self.guard("Withdrawing the workers' plan"):
                 internals.put_plan(self._storage.path, None)
-        for thread in self._threads:
-            thread.join(min(self._deadline.remaining_s + 0.5, deadline.remaining_s))
+        try:
+            for thread in self._threads:
+                thread.join(min(self._deadline.remaining_s + 0.5, deadline.remaining_s))
+        except (KeyboardInterrupt, SystemExit):
+            deadline = Deadline(min(INTERRUPTED_S, deadline.remaining_s))
+            raise
+        finally:
+            self._close_session(deadline)
+
+    def _close_session(self, deadline: Deadline) -> None:
         attributes = {"storage_path": _storage.uri(self._storage.filesystem, self._storage.path)}
         times = (self._start_ns, time.time_ns())
         self.writer.span("experiment", None, *times, attributes, span_id=self.span_id)

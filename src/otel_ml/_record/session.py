@@ -28,7 +28,8 @@ LAST_WRITE_S = 0.4
 DEVICE_WAIT_S = 3.0
 # Kept from a destination that does not answer, so that the others can be told of it.
 LAST_REPORT_S = 1.0
-INTERRUPTED_SEND_S = 1.0
+# After Ctrl-C: for the listeners and the GPU, and again for the destinations.
+INTERRUPTED_S = 1.0
 
 _live: dict[int, "Session"] = {}
 
@@ -202,7 +203,7 @@ class Session:
         except (KeyboardInterrupt, SystemExit):
             for_disk, deadline = deadline, Deadline(0)
             self._cut_short(for_disk)
-            deadline = Deadline(min(INTERRUPTED_SEND_S, for_disk.remaining_s))
+            deadline = Deadline(min(INTERRUPTED_S, for_disk.remaining_s))
             self._deliver(deadline)
             raise
         finally:
@@ -232,10 +233,10 @@ class Session:
             self._stopped.append(extension)
 
     def _cut_short(self, deadline: Deadline) -> None:
-        """Wait for the disk alone. Of a run's two ends, the later one counts."""
+        """Only the disk is given the whole deadline. Of a run's two ends, the later one counts."""
         self._written_at_mark = None
         self._quota.stop_waiting_in(0)
-        self._wind_down(deadline, Deadline(0))
+        self._wind_down(deadline, Deadline(min(INTERRUPTED_S, deadline.remaining_s)))
         if self._subject and self._has_finished:
             reason, origin = "interrupted while closing", self.writer.origin
             end = RunEnd.of(origin, self._subject, time.time_ns(), status="stopped", reason=reason)

@@ -48,7 +48,7 @@ class Delivery:
         """Before `start`: forget what was delivered."""
         for journal in find_journals(self._root):
             for shipper in self.shippers:
-                shipper.rewind(journal)
+                shipper.account.cursor(journal).rewind()
 
     def start(self, produced: Callable[[], int] = lambda: 0) -> None:
         """`produced` gives the bytes that this process has written to the journal so far."""
@@ -108,11 +108,13 @@ class Delivery:
 
     def rejections(self) -> list[str]:
         lines = []
-        for shipper in (shipper for shipper in self.shippers if shipper.rejected):
+        for shipper in self.shippers:
+            if not (count := shipper.account.rejected):
+                continue
             to = shipper.destination
             twice = ", which doubles what it did accept" if to.counts_repeats else ""
             advice = self._advice(f"To send the journal again{twice}", to, "--from-start")
-            lines.append(f"{to.name} lacks what it rejected ({shipper.rejected:,} in all).{advice}")
+            lines.append(f"{to.name} lacks what it rejected ({count:,} in all).{advice}")
         return lines
 
     def status(self) -> dict[str, dict[str, Any]]:
@@ -120,14 +122,14 @@ class Delivery:
             shipper.destination.name: {
                 "sent_bytes": shipper.sender.sent_bytes,
                 "waiting_bytes": self._waiting_bytes(shipper),
-                "rejected": shipper.rejected,
+                "rejected": shipper.account.rejected,
                 "error": shipper.trouble.error,
             }
             for shipper in self.shippers
         }
 
     def _waiting_bytes(self, shipper: Shipper) -> int:
-        return shipper.waiting_bytes(self._produced() if self._end is None else self._end)
+        return shipper.account.waiting_bytes(self._produced() if self._end is None else self._end)
 
     def _advice(self, purpose: str, to: Destination, *flags: str) -> str:
         command = ["otel-ml", "sync", str(self._directory), "--send-to", to.name, *flags]

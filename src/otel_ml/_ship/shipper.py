@@ -5,7 +5,7 @@ import functools
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -14,9 +14,10 @@ from otel_ml._base.health import Health
 from otel_ml._base.timing import begin_work, yield_gil
 from otel_ml._format import decode
 from otel_ml._format.layout import Signal
+from otel_ml._ship.account import Account, Journals
 from otel_ml._ship.backlog import SegmentFile, find_journals, payloads
 from otel_ml._ship.backoff import Backoff
-from otel_ml._ship.cursor import Cursor, Place
+from otel_ml._ship.cursor import Place
 from otel_ml._ship.destination import Batch, Blocked, Busy, Destination, Rejected, Retry
 from otel_ml._ship.follower import Follower
 from otel_ml._ship.sender import SEND_TIMEOUT_S, Progress, Sender
@@ -25,8 +26,6 @@ from otel_ml._ship.trouble import Trouble
 # Short slices keep any one step short. Rests keep a backlog from slowing them all.
 REST_PER_WORK = 40
 GENTLE_S = 0.25
-
-Journals = dict[Path, list[SegmentFile]]
 
 
 class _Elsewhere(Retry):
@@ -53,13 +52,11 @@ class Shipper:
         self.destination = destination
         self.signals, self.keeps_history = destination.signals, destination.keeps_history
         self.sender, self.trouble = Sender(destination), Trouble(destination.name, health)
-        self.rejected = 0  # What the cursors hold as rejected, whichever process offered it.
+        self.account = Account(destination, root)
         self.refusals = 0  # How often this process was refused.
         self.served: set[Path] = set()  # The journals whose cursors it has moved.
         self.caught_up = False  # The outcome of the last round.
         self._root, self._health, self._produced = root, health, produced
-        self._cursors: dict[Path, Cursor] = {}
-        self._unsent_less_produced = self._rejected_of_deleted = 0
         self._waiters: collections.deque[threading.Event] = collections.deque()
         self._served_waiters: list[threading.Event] = []
         self._wake, self._stopped = threading.Event(), threading.Event()
@@ -71,10 +68,6 @@ class Shipper:
         self._latest = Backoff(self._jitter)
         name = f"otel_ml-shipper {destination.name}"
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
-
-    def waiting_bytes(self, produced: int) -> int:
-        """What is unsent, less all that this process wrote after its first `produced` bytes."""
-        return max(0, self._unsent_less_produced + produced) if self.signals else 0
 
     def start(self) -> None:
         self._thread.start()
@@ -104,36 +97,14 @@ class Shipper:
         if self._thread.is_alive():
             self._thread.join(timeout_s)
 
-    def rewind(self, journal: Path) -> None:
-        """Before `start`: forget what was delivered."""
-        self._cursor(journal).rewind()
-
     def lacks(
         self, journal: Path, signal: Signal, number: int, size: int
     ) -> tuple[int, int] | None:
-        cursor = self._cursors.get(journal)
+        cursor = self.account.cursors.get(journal)
         return cursor.lacks(signal, number, size) if cursor else None
 
     def in_child(self) -> Follower:
         return Follower(self.destination.name, self.signals, keeps_history=self.keeps_history)
-
-    def account_of(self, journals: Journals) -> dict[str, int]:
-        """What is unsent of some journals, and what was rejected. For any thread."""
-        cursors = {path: self._cursors.get(path) or self._stored(path) for path in journals}
-        return {
-            "waiting_bytes": sum(self._behind(cursors[path], journals[path]) for path in journals),
-            "rejected": sum(cursor.rejected for cursor in cursors.values()),
-        }
-
-    def _cursor(self, journal: Path) -> Cursor:
-        if journal not in self._cursors:
-            self._cursors[journal] = self._stored(journal)
-        return self._cursors[journal]
-
-    def _stored(self, journal: Path) -> Cursor:
-        cursor = Cursor(journal, self.destination.name, remembers=self.destination.remembers)
-        cursor.load()
-        return cursor
 
     @property
     def _is_awaited(self) -> bool:
@@ -160,13 +131,15 @@ class Shipper:
             if all(isinstance(obstacle, Blocked) for obstacle in obstacles):
                 for done in self._served_waiters:
                     done.set()
-            pause = self.destination.interval_s
-            for backoff in backoffs:
-                # One that was due before, and still is, waits behind another signal's outage.
-                if (due := backoff.due(self._is_awaited)) > began and backoff.obstacle:
-                    is_blocked = isinstance(backoff.obstacle, Blocked)
-                    due = backoff.due(awaited=False) if is_blocked else due
-                    pause = max(0.0, min(pause, due - time.monotonic()))
+            pause = min(self._pause_for(backoff, began) for backoff in backoffs)
+
+    def _pause_for(self, backoff: Backoff, round_began: float) -> float:
+        # Nobody waits for what is blocked, so a flush does not make it due again and again.
+        due = backoff.due(self._is_awaited and not isinstance(backoff.obstacle, Blocked))
+        # One that was due in this round either went well, or waits behind another's outage.
+        if due <= round_began:
+            return self.destination.interval_s
+        return max(0.0, min(self.destination.interval_s, due - time.monotonic()))
 
     def _round(self, awaited: bool) -> None:
         """Try whatever is due, and note what stood in the way."""
@@ -184,6 +157,8 @@ class Shipper:
             tried |= self._publish_if_due(awaited)
         if self._stopped.is_set():
             return
+        if self.refusals and not self.account.rejected:  # Another process has sent it again.
+            self.trouble.nothing_rejected()
         if not (fault := next(iter(faults), self._latest.obstacle)):
             self.trouble.can_send()
         elif tried:
@@ -207,40 +182,26 @@ class Shipper:
             journals = find_journals(self._root)
         except OSError as error:
             raise Blocked(f"cannot read the journal: {error}") from None
-        for path in self._cursors.keys() - journals.keys():
-            self._rejected_of_deleted += self._cursors.pop(path).rejected
-        unsent = sum(self._behind(self._cursor(path), files) for path, files in journals.items())
-        self._unsent_less_produced = unsent - produced
-        self._count_rejected()
+        self.account.take_listing(journals, produced)
         return journals
-
-    def _behind(self, cursor: Cursor, files: list[SegmentFile]) -> int:
-        return sum(
-            f.bytes_after(cursor.places[f.signal]) for f in files if f.signal in self.signals
-        )
-
-    def _count_rejected(self) -> None:
-        self.rejected = self._rejected_of_deleted + sum(c.rejected for c in self._cursors.values())
-        if not self.rejected:
-            self.trouble.nothing_rejected()
 
     def _ship_all(self, signal: Signal, listing: Callable[[], Journals]) -> None:
         """Raises Retry. A journal that is busy or unreadable does not hold up the others."""
         passed_over: Retry | None = None
-        for path, every in listing().items():
-            cursor, files = self._cursor(path), [file for file in every if file.signal == signal]
-            if not self._behind(cursor, files):
+        for path, files in listing().items():
+            if not self.account.is_behind(path, signal):
                 continue
-            before, rejected = self._behind(cursor, every), cursor.rejected
+            recount = functools.partial(self.account.recount, path, signal, files)
             try:
-                with cursor.claim() as free:
-                    # Another process may have moved the cursor.
-                    self._unsent_less_produced -= before - self._behind(cursor, every)
-                    self.rejected += cursor.rejected - rejected
+                with self.account.cursor(path).claim() as free:
                     if not free:
                         passed_over = _Elsewhere("another process is sending")
-                    for file in files if free else ():
-                        self._ship(path, file)
+                        continue
+                    recount()  # Another process may have moved the cursor.
+                    for file in (file for file in files if file.signal == signal):
+                        for progress in self._ship(path, file):
+                            self._advance(path, signal, progress)
+                            recount()
             except decode.NewerFormat as error:
                 passed_over = Blocked(f"cannot send {path}: {error}")
             except OSError as error:
@@ -248,8 +209,12 @@ class Shipper:
         if passed_over:
             raise passed_over
 
-    def _ship(self, journal: Path, file: SegmentFile) -> None:
-        places, most = self._cursor(journal).places, self.sender.batch_bytes
+    def _ship(self, journal: Path, file: SegmentFile) -> Iterator[Progress]:
+        """Yields after each request, for the cursor to be moved.
+
+        A crash in between repeats a batch, which readers discard. The other order leaves a hole.
+        """
+        places, most = self.account.cursor(journal).places, self.sender.batch_bytes
         if not file.bytes_after(start := places[file.signal]):
             return
         start = start if start.segment == file.number else Place(file.number)
@@ -257,29 +222,23 @@ class Shipper:
         began = time.thread_time()
         for payload, end in payloads(file, start, most, damaged):
             self._raise_if_stopped()
-            # Send first, then move the cursor. A crash in between repeats a batch,
-            # which readers discard; the other order would leave a hole.
             try:
                 for progress in self.sender.send(Batch(file.signal, payload), start, end):
-                    self._advance(journal, file, progress)
+                    yield progress
                     self._raise_if_stopped()
             except DecodeError:
                 damaged(end.member, "what comes before is not valid OTLP")
-                self._advance(journal, file, Progress(end))
+                yield Progress(end)
             start = places[file.signal]
             if len(payload) > most / 2:
                 self._between_batches(time.thread_time() - began)
             began = time.thread_time()
 
-    def _advance(self, journal: Path, file: SegmentFile, progress: Progress) -> None:
+    def _advance(self, journal: Path, signal: Signal, progress: Progress) -> None:
         yield_gil()
-        cursor = self._cursor(journal)
-        before = file.bytes_after(cursor.places[file.signal])
-        cursor.advance(file.signal, progress.place, progress.rejection)
-        self._unsent_less_produced -= before - file.bytes_after(progress.place)
+        self.account.cursor(journal).advance(signal, progress.place, progress.rejection)
         self.served.add(journal)
         if progress.rejection:
-            self.rejected += progress.rejection.refused
             self.refusals += 1
             self.trouble.rejected(progress.why_rejected)
 
