@@ -30,7 +30,7 @@ from otel_ml._ray.status import ClusterMonitor
 from otel_ml._record import exits
 from otel_ml._record.intake import new_span_id
 from otel_ml._record.run import ActiveRun
-from otel_ml._record.session import OpenSession, Options, Session
+from otel_ml._record.session import INTERRUPTED_S, OpenSession, Options, Session
 
 POLL_S = 5.0  # When sampling is switched off: the agents still follow the nodes.
 UPLOAD_S = 30.0
@@ -114,8 +114,16 @@ class Driver:
         if self._threads and ray.is_initialized():
             with self.guard("Withdrawing the workers' plan"):
                 internals.put_plan(self._storage.path, None)
-        for thread in self._threads:
-            thread.join(min(self._deadline.remaining_s + 0.5, deadline.remaining_s))
+        try:
+            for thread in self._threads:
+                thread.join(min(self._deadline.remaining_s + 0.5, deadline.remaining_s))
+        except (KeyboardInterrupt, SystemExit):
+            deadline = Deadline(min(INTERRUPTED_S, deadline.remaining_s))
+            raise
+        finally:
+            self._close_session(deadline)
+
+    def _close_session(self, deadline: Deadline) -> None:
         attributes = {"storage_path": _storage.uri(self._storage.filesystem, self._storage.path)}
         times = (self._start_ns, time.time_ns())
         self.writer.span("experiment", None, *times, attributes, span_id=self.span_id)
@@ -161,6 +169,7 @@ class Driver:
             session.health.fail("ray:setup", f"{error} Recording to {where} goes on without it.")
         if remote and session.is_open:
             self._upload = _storage.Upload(options.directory, storage, session.health)
+            session.takers.append(self._upload)
         return session
 
     def _scratch(self) -> Path:
@@ -205,7 +214,8 @@ class Driver:
             while self._chores:
                 with self.guard("Recording a checkpoint"):
                     self._chores.popleft()()
-            if self._upload and not last and time.monotonic() >= upload_at:
+            is_due = time.monotonic() >= upload_at
+            if self._upload and not last and (is_due or self._upload.is_urgent):
                 with self.guard("Copying the archive"):
                     self._upload.copy_changes()
                 upload_at = time.monotonic() + UPLOAD_S
@@ -226,6 +236,7 @@ class Driver:
                     if self._fleet.fetch_all(deadline):
                         fetched.set()
         with contextlib.closing(self._relay):
+            self._relay.quota.stop_waiting_in(self._deadline.remaining_s / 3)
             self._read_probes(min(1.0, self._deadline.remaining_s))
             self._fleet.close(self._wanted(), self._monitor.alive, self._deadline)
             self._name_gpus()
