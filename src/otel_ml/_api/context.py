@@ -129,14 +129,22 @@ class MetricsContext:
         self._run.update(params={**self._run.info.params, **clean(params)})
 
     def checkpoint(
-        self, *, step: int, metrics: Mapping[str, Any] | None = None, wait: bool = False
+        self,
+        *,
+        step: int,
+        metrics: Mapping[str, Any] | None = None,
+        wait: bool = False,
+        sharded: bool = False,
     ) -> contextlib.AbstractContextManager[Path]:
         """Give a folder to save into, and commit it in the background when the block ends.
 
         Raises CheckpointError for an earlier commit that failed, or with `wait` for this one.
-        Only rank 0 saves; every rank can restore.
+        Only rank 0 saves, unless `sharded`: then every rank calls this with the same step, and the
+        checkpoint commits once all have. Every rank can restore.
         """
-        return self._checkpoints().checkpoint(self._run, step=step, metrics=metrics, wait=wait)
+        return self._checkpoints().checkpoint(
+            self._run, step=step, metrics=metrics, wait=wait, sharded=sharded
+        )
 
     def latest_checkpoint(self) -> "Checkpoint | None":
         """The trial's newest committed checkpoint that passes its checksums, in a local folder."""

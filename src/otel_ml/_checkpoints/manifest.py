@@ -11,6 +11,7 @@ from otel_ml._base.errors import CheckpointError
 
 FORMAT = 1
 MAX_BYTES = 256 << 20
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 # Backslashes and drive letters leave the folder on Windows; S3 cannot list control characters.
 _UNSAFE = re.compile(r"[\x00-\x1f\\\ud800-\udfff]|(^|/)[A-Za-z]:")
@@ -18,6 +19,10 @@ _UNSAFE = re.compile(r"[\x00-\x1f\\\ud800-\udfff]|(^|/)[A-Za-z]:")
 
 class Damaged(Exception):
     """A checkpoint is not what its manifest says. A store that cannot be reached is OSError."""
+
+
+class Deleted(Damaged):
+    """Another process has cleaned a checkpoint up since it was listed."""
 
 
 class File(NamedTuple):
@@ -34,12 +39,14 @@ class Manifest:
     time_ns: int
     files: Sequence[File]
     empty_folders: Sequence[str]
+    ranks: int = 1  # How many saved into it.
+    writers: Sequence[Mapping[str, Any]] = ()  # Their processes, until it is committed.
 
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
 
-    def encode(self) -> bytes:
+    def body(self) -> dict[str, Any]:
         # JSON has no NaN or infinity, so those are written as text.
         metrics = {k: v if math.isfinite(v) else str(v) for k, v in self.metrics.items()}
         body = {
@@ -50,7 +57,14 @@ class Manifest:
             "files": [file._asdict() for file in self.files],
             "empty_folders": self.empty_folders,
         }
-        return json.dumps(body).encode()
+        if self.ranks > 1:
+            body["ranks"] = self.ranks
+        if self.writers:
+            body["writers"] = self.writers
+        return body
+
+    def encode(self) -> bytes:
+        return json.dumps(self.body()).encode()
 
 
 def is_safe(path: str) -> bool:
@@ -61,25 +75,31 @@ def is_safe(path: str) -> bool:
 def decode(id: str, data: bytes) -> Manifest:
     """Raises Damaged, or CheckpointError for the format of a later version."""
     try:
-        body = json.loads(data)
-        if _typed(body["format"], int) > FORMAT:
-            raise CheckpointError(f"Checkpoint {id} was written by a newer otel_ml. Upgrade it.")
-        files = [
+        manifest = from_body(id, json.loads(data))
+        if not manifest.files:
+            raise ValueError("it lists no file")
+        return manifest
+    except MALFORMED as e:
+        raise Damaged(f"its manifest cannot be used ({type(e).__name__}: {e!s:.200})") from None
+
+
+def from_body(id: str, body: Any) -> Manifest:
+    """Raises one of MALFORMED, or CheckpointError for the format of a later version."""
+    if _typed(body["format"], int) > FORMAT:
+        raise CheckpointError(f"Checkpoint {id} was written by a newer otel_ml. Upgrade it.")
+    return Manifest(
+        id=id,
+        step=_typed(body["step"], int),
+        metrics={name: float(value) for name, value in body["metrics"].items()},
+        time_ns=_typed(body["time_ns"], int),
+        files=[
             File(_path(file["path"]), _typed(file["size"], int), _typed(file["sha256"], str))
             for file in body["files"]
-        ]
-        if not files:
-            raise ValueError("it lists no file")
-        return Manifest(
-            id,
-            _typed(body["step"], int),
-            {name: float(value) for name, value in body["metrics"].items()},
-            _typed(body["time_ns"], int),
-            files,
-            [_path(folder) for folder in _typed(body["empty_folders"], list)],
-        )
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as e:
-        raise Damaged(f"its manifest cannot be used ({type(e).__name__}: {e!s:.200})") from None
+        ],
+        empty_folders=[_path(folder) for folder in _typed(body["empty_folders"], list)],
+        ranks=_typed(body.get("ranks", 1), int),
+        writers=[_typed(writer, dict) for writer in body.get("writers", ())],
+    )
 
 
 def _typed(value: Any, kind: type) -> Any:

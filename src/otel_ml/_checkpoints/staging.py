@@ -1,30 +1,42 @@
 """One trial's folders on the local disk: those being saved, those that failed, those restored."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
 import stat
+import sys
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
+from otel_ml._base import process
 from otel_ml._checkpoints.manifest import File, is_safe
 
-_SAVING = re.compile(r"saving-([0-9]+)-[0-9a-f]{8}")
+if sys.platform != "win32":
+    import fcntl
+
+_SAVING = re.compile(r"saving-([0-9]+)-(?:rank([0-9]+)-)?[0-9a-f]{8}")
 
 
 class Saved:
-    """A folder that the user writes into."""
+    """A folder that the user, or a download, writes into."""
 
-    def __init__(self, home: Path) -> None:
-        self._home = home / f"saving-{time.time_ns()}-{os.urandom(4).hex()}"
+    def __init__(self, home: Path, rank: int) -> None:
+        self._home = home / f"saving-{time.time_ns()}-rank{rank}-{os.urandom(4).hex()}"
         self.folder = self._home / "files"
-        self.folder.mkdir(parents=True)
-        # If a later attempt sweeps this away, a saver that makes its own folders would carry on.
-        (self._home / "whole").touch()
+        try:
+            self.folder.mkdir(parents=True)
+            # If a later attempt sweeps this away, a saver that makes its own folders would go on.
+            (self._home / "whole").touch()
+            (self._home / "writer").write_text(json.dumps(process.describe_self()))
+        except OSError:
+            self.discard()
+            raise
         self.files: list[File] = []
         self.empty_folders: list[str] = []
+        self.sealed_at = 0.0  # On the monotonic clock.
         self._state: dict[str, tuple[int, int]] = {}
 
     @property
@@ -32,11 +44,12 @@ class Saved:
         return sum(file.size for file in self.files)
 
     def seal(self) -> None:
-        """Note what was saved. Raises OSError if it cannot be a checkpoint."""
+        """Note what was saved. Raises OSError if it cannot be part of a checkpoint."""
         self._state, self.empty_folders = self._scan()
+        self.sealed_at = time.monotonic()
+        if not (self._home / "whole").exists():
+            raise OSError("another process of this trial has begun to save in its place")
         self.files = [File(path, size) for path, (size, _) in sorted(self._state.items())]
-        if not self.files:
-            raise OSError("nothing was saved into the folder that checkpoint() gave")
 
     def check_unchanged(self) -> None:
         if self._scan()[0] != self._state:
@@ -77,21 +90,54 @@ class Saved:
                     files[path] = (info.st_size, info.st_mtime_ns)
                 else:
                     raise OSError(f"{path!r} is a link or a special file; save a copy instead")
-        if not (self._home / "whole").exists():
-            raise OSError("another process of this trial cleared the folder away")
         return files, empty
 
 
-def sweep(home: Path, before_ns: int) -> None:
-    """Delete what earlier attempts were saving when they died."""
+def sweep(home: Path, before_ns: int, is_replaced: Callable[[int], bool]) -> None:
+    """Delete what processes were writing when they died.
+
+    `is_replaced` tells of a rank whether what it began before `before_ns` is an earlier attempt's.
+    That settles it for a process on another machine. One that is seen to live keeps its files,
+    but cannot commit a block that it has not ended: it would pass for the newest checkpoint.
+    """
     for path in list(home.glob("saving-*")):
-        if (match := _SAVING.fullmatch(path.name)) and int(match[1]) < before_ns:
+        if not (match := _SAVING.fullmatch(path.name)):
+            continue
+        replaced = int(match[1]) < before_ns and is_replaced(int(match[2] or 0))
+        alive = _is_writer_alive(path)
+        if replaced:
             (path / "whole").unlink(missing_ok=True)
+        if alive is False or (alive is None and replaced):
             shutil.rmtree(path, ignore_errors=True)
+
+
+def _is_writer_alive(path: Path) -> bool | None:
+    try:
+        return process.is_alive(dict(json.loads((path / "writer").read_bytes())))
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+@contextlib.contextmanager
+def one_at_a_time(home: Path) -> Iterator[None]:
+    """Spares the ranks that share a disk from doing the same work, if the disk has locks."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            if sys.platform != "win32":
+                home.mkdir(parents=True, exist_ok=True)
+                lock = stack.enter_context(open(home / "lock", "ab"))
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                # Closing is not enough if a child was forked meanwhile: it shares the lock.
+                stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
+        yield
 
 
 def cache(home: Path, id: str) -> Path:
     return home / f"restored-{id}"
+
+
+def has_cache(home: Path) -> bool:
+    return any(home.glob("restored-*"))
 
 
 def trim_cache(home: Path, ids: Collection[str]) -> None:

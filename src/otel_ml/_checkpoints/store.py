@@ -1,20 +1,33 @@
 """What a user says about checkpoints, and what they get back."""
 
+import math
 import numbers
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 from otel_ml._base.errors import ConfigError
 from otel_ml._base.health import log
 from otel_ml._base.secrets import scrub
+from otel_ml._model.names import words
 from otel_ml._storage import address
 
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # As in val_loss, valLoss and CTCLoss.
-_BEST_WHEN_LOW = frozenset({"loss", "error", "err", "perplexity", "ppl", "mse", "mae", "wer"})
+Mode = Literal["min", "max"]
+
+_LIKE_A_LOSS = re.compile(
+    r"\w*loss(es)?|err(ors?)?|perplexity|ppl|r?msl?e|mae|s?mape|[wc]er|nll|ce|bce|xent|bp[bcd]"
+    r"|crossentropy|fid|lpips|kld?|cost|regret"
+)
+
+
+class _DefaultMode(str):
+    """Equal to "max", but shows that `mode` was left out, even in a copy or a pickle."""
+
+
+_LEFT_OUT = cast(Mode, _DefaultMode("max"))
 
 
 @dataclass(frozen=True)
@@ -22,13 +35,16 @@ class Checkpoints:
     """A folder or `s3://bucket/prefix` for checkpoints, and which of a trial's to keep.
 
     Clean-up keeps the best `keep` by the metric `by`, and always the newest. Without `by` it keeps
-    the newest `keep`, and without `keep` it deletes nothing. Raises ConfigError.
+    the newest `keep`, and without `keep` it deletes nothing. If `mode` is left out, `modes`
+    of `init` decides. A sharded checkpoint waits `rank_timeout_s` for a rank that is missing.
+    Raises ConfigError.
     """
 
     uri: str | os.PathLike[str]
     keep: int | None = None
     by: str | None = None
-    mode: Literal["min", "max"] = "max"
+    mode: Mode = _LEFT_OUT
+    rank_timeout_s: float = 300.0
 
     def __post_init__(self) -> None:
         uri = os.fspath(self.uri) if isinstance(self.uri, os.PathLike) else self.uri
@@ -52,13 +68,23 @@ class Checkpoints:
             raise ConfigError(f'by must be the name of a metric, like "val/acc", not {self.by!r}.')
         if self.mode not in ("min", "max"):
             raise ConfigError(f'mode must be "min" or "max", not {self.mode!r}.')
-        words = {word.lower() for word in _WORD.findall(self.by or "")}
-        if self.mode == "max" and words & _BEST_WHEN_LOW:
+        timeout_s: object = self.rank_timeout_s
+        if not (isinstance(timeout_s, numbers.Real) and 0 < float(timeout_s) < math.inf):
+            raise ConfigError(f"rank_timeout_s must be seconds above 0, not {timeout_s!r:.60}.")
+        if given_mode(self) == "max" and is_like_a_loss(self.by):
             log.warning(
                 'otel_ml: With mode="max", checkpoints with the lowest %r will be ranked last. '
                 'If lower is better, give Checkpoints mode="min".',
                 self.by,
             )
+
+
+def given_mode(store: Checkpoints) -> Mode | None:
+    return None if isinstance(store.mode, _DefaultMode) else store.mode
+
+
+def is_like_a_loss(name: str | None) -> bool:
+    return any(map(_LIKE_A_LOSS.fullmatch, words(name or "")))
 
 
 @dataclass(frozen=True)

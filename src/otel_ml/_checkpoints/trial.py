@@ -9,8 +9,12 @@ from typing import Any
 
 from otel_ml._base.errors import CheckpointError
 from otel_ml._base.health import log
-from otel_ml._checkpoints import retention, staging
-from otel_ml._checkpoints.manifest import Damaged, Manifest
+from otel_ml._checkpoints import staging
+from otel_ml._checkpoints.beat import Beat
+from otel_ml._checkpoints.manifest import Damaged, Deleted, Manifest
+from otel_ml._checkpoints.retention import Retention
+from otel_ml._checkpoints.sharding.notes import Noticeboard, RankFailure, Turn
+from otel_ml._checkpoints.sharding.rank import ShardedRank
 from otel_ml._checkpoints.staging import Saved
 from otel_ml._checkpoints.store import Checkpoint, Checkpoints
 from otel_ml._checkpoints.trial_store import TrialStore
@@ -20,6 +24,8 @@ from otel_ml._record import exits
 from otel_ml._record.run import ActiveRun
 
 AGE = "otel_ml.checkpoint.age"
+# One being uploaded and one behind it. Each is a whole copy on the local disk.
+MAX_WAITING = 2
 
 
 class TrialCheckpoints:
@@ -27,33 +33,54 @@ class TrialCheckpoints:
 
     def __init__(self, run: ActiveRun, store: Checkpoints, stored: TrialStore, home: Path) -> None:
         self.run, self.stored, self.home = run, stored, home
-        self._store = store
+        self.rank, self.world_size = run.subject.rank, run.info.world_size or 1
+        self.retention = Retention(store, run.info.modes)
+        self.shards: ShardedRank | None = None  # From the first sharded checkpoint on.
+        self._rank_timeout_s = float(store.rank_timeout_s)
         self._committed_ns: int | None = None
+        self._has_saved = False
 
-    def commit(self, saved: Saved, step: int, metrics: Mapping[str, float]) -> None:
-        """Raises CheckpointError, and then leaves the saved files on the local disk."""
+    def as_rank(self) -> ShardedRank:
+        """Does no I/O."""
+        if self.shards is None:
+            board = Noticeboard(self.stored, self.rank, self.world_size, self.run.start_ns)
+            self.shards = ShardedRank(self.stored, board, self._rank_timeout_s)
+        return self.shards
+
+    def stage(self) -> Saved:
+        """A folder to save into, after freeing the space that dead attempts have left."""
         try:
-            with self.span("commit", step=step, bytes=saved.size) as attributes:
-                manifest = self.stored.commit(saved, step, metrics)
-                attributes["path"] = self.stored.address(manifest.id)
+            staging.sweep(self.home, self.run.start_ns, self._is_replaced)
+            is_first, self._has_saved = not self._has_saved, True
+            if is_first and self.stored.is_local:
+                # The store may be on the same disk, and then the saving itself needs the room.
+                with staging.one_at_a_time(self.home):
+                    self._make_room()
+            return Saved(self.home, self.rank)
+        except OSError as error:
+            raise CheckpointError(
+                f"Cannot save a checkpoint in {self.home}: {error.strerror}. "
+                "Set `directory` to a disk with room for it."
+            ) from error
+
+    def commit(
+        self, saved: Saved, step: int, metrics: Mapping[str, float], turn: Turn | None, pulse: Beat
+    ) -> None:
+        """`turn` is for a sharded checkpoint. Raises CheckpointError."""
+        content = Manifest("", step, metrics, time.time_ns(), saved.files, saved.empty_folders)
+        try:
+            with self.as_rank().taking(turn, pulse) if turn else contextlib.nullcontext():
+                if turn and self.rank != 0:
+                    self._follow(saved, content, turn, pulse)
+                else:
+                    self._lead(saved, content, turn, pulse)
         except Exception as error:
             raise self.failure(saved, step, error) from error
-        self._announce(CHECKPOINT_COMMITTED, manifest)
-        self._committed_ns = manifest.time_ns
-        self.sample_age()
-        saved.discard()
-        health = self.run.writer.health
-        with health.guard("Cleaning up checkpoints"):
-            try:
-                self._clean_up(manifest)
-            except (OSError, CheckpointError) as error:
-                health.fail(
-                    "checkpoint clean-up",
-                    f"Cannot clean up {self.stored.address()}: {_phrase(error)}. The new "
-                    "checkpoint is safe, and clean-up runs again after the next.",
-                )
 
     def failure(self, saved: Saved, step: int, cause: Exception) -> CheckpointError:
+        """Leaves the saved files on the local disk, if they can be of use."""
+        if isinstance(cause, RankFailure) and cause.lacks_shard:
+            saved.discard()
         kept = saved.set_aside(step)
         return CheckpointError(
             f"The checkpoint of step {step} was not committed to {self.stored.address()}: "
@@ -65,8 +92,9 @@ class TrialCheckpoints:
         try:
             ids = self.stored.committed()
             staging.trim_cache(self.home, ids)
+            staging.sweep(self.home, 0, self._is_replaced)
             manifests = self._readable(ids)
-            for manifest in retention.ranked(list(manifests), self._store) if best else manifests:
+            for manifest in self.retention.ranked(list(manifests)) if best else manifests:
                 with self._passing_over(manifest.id):
                     return self._fetch(manifest, best=best)
         except OSError as error:
@@ -94,28 +122,87 @@ class TrialCheckpoints:
                 f"checkpoint.{name}", self.run.subject, *times, attributes, error=error
             )
 
+    def say_once(self, message: str) -> None:
+        health = self.run.writer.health
+        health.warn(message, message)
+        health.announce()  # With telemetry disabled there is no recorder to do it.
+
+    def _lead(self, saved: Saved, content: Manifest, turn: Turn | None, pulse: Beat) -> None:
+        with self.span("commit", step=content.step, bytes=saved.size) as attributes:
+            if self.shards and not turn:
+                self.shards.release()
+            self._make_room()
+            if turn:
+                manifest = self.as_rank().lead(turn, saved, content, pulse, self._make_room)
+            else:
+                manifest = self.stored.commit(saved, content, pulse)
+            attributes["path"] = self.stored.address(manifest.id)
+        self._announce(CHECKPOINT_COMMITTED, manifest)
+        self._note_commit(manifest.time_ns)
+        saved.discard()
+        if (by := self.retention.by) and by not in manifest.metrics:
+            self.say_once(f"A checkpoint has no {by!r} in its `metrics`, and so ranks last.")
+        health = self.run.writer.health
+        with health.guard("Cleaning up checkpoints"):
+            try:
+                self._clean_up(spare=manifest.id)
+            except (OSError, CheckpointError) as error:
+                health.fail(
+                    "checkpoint clean-up",
+                    f"Cannot clean up {self.stored.address()}: {_phrase(error)}. The new "
+                    "checkpoint is safe, and clean-up runs again at the next.",
+                )
+
+    def _follow(self, saved: Saved, content: Manifest, turn: Turn, pulse: Beat) -> None:
+        with self.span("commit", step=content.step, bytes=saved.size) as attributes:
+            id = self.as_rank().follow(turn, saved, content, pulse)
+            attributes["path"] = self.stored.address(id)
+        self._note_commit(time.time_ns())
+        saved.discard()
+        if staging.has_cache(self.home):
+            with contextlib.suppress(OSError):
+                staging.trim_cache(self.home, self.stored.committed())
+
+    def _note_commit(self, time_ns: int) -> None:
+        self._committed_ns = time_ns
+        self.sample_age()
+
+    def _is_replaced(self, rank: int) -> bool:
+        """Whether what a rank began to save before this run started is an earlier attempt's."""
+        # A rank of this attempt may have started first, but it is at most MAX_WAITING ahead.
+        all_have_caught_up = self.shards is not None and self.shards.commits >= MAX_WAITING
+        return rank == self.rank or rank >= self.world_size or all_have_caught_up
+
     def _fetch(self, manifest: Manifest, *, best: bool) -> Checkpoint:
         with self.span("restore", **self._describe(manifest)):
-            path = self.stored.restore(manifest, staging.cache(self.home, manifest.id))
+            path = self.stored.restore(
+                manifest, self.home, rank=self.rank, since_ns=self.run.start_ns
+            )
         if not best:
-            self._committed_ns = manifest.time_ns
-            self.sample_age()
-        elif math.isnan(retention.score(manifest, self._store)):
-            log.warning("otel_ml: No checkpoint has a %r: the newest is used.", self._store.by)
+            self._note_commit(manifest.time_ns)
+        elif math.isnan(self.retention.score(manifest)):
+            log.warning("otel_ml: No checkpoint has a %r: the newest is used.", self.retention.by)
         return Checkpoint(manifest.step, dict(manifest.metrics), path)
 
-    def _clean_up(self, newest: Manifest) -> None:
-        if self._store.keep:
-            ids = self.stored.committed()
-            manifests = list(self._readable(ids))
-            for manifest in retention.surplus(manifests, self._store, self.stored.damaged):
-                if manifest.id != newest.id:
-                    with self.span("delete", **self._describe(manifest)):
-                        self.stored.delete(manifest)
-                    self._announce(CHECKPOINT_DELETED, manifest)
-                    ids.remove(manifest.id)
-            staging.trim_cache(self.home, ids)
-        self.stored.clear_abandoned(newest)
+    def _make_room(self) -> None:
+        """If the trouble lasts, the commit or the clean-up after it reports it."""
+        with contextlib.suppress(OSError, CheckpointError):
+            self._clean_up(spare=None)
+
+    def _clean_up(self, spare: str | None) -> None:
+        if self.retention.keep:
+            self._prune(spare)
+        self.stored.clear_abandoned()
+
+    def _prune(self, spare: str | None) -> None:
+        ids = self.stored.committed()
+        for manifest in self.retention.surplus(list(self._readable(ids)), self.stored.damaged):
+            if manifest.id != spare:
+                with self.span("delete", **self._describe(manifest)):
+                    self.stored.delete(manifest)
+                self._announce(CHECKPOINT_DELETED, manifest)
+                ids.remove(manifest.id)
+        staging.trim_cache(self.home, ids)
 
     def _readable(self, ids: list[str]) -> Iterator[Manifest]:
         for id in ids:
@@ -126,6 +213,8 @@ class TrialCheckpoints:
     def _passing_over(self, id: str) -> Iterator[None]:
         try:
             yield
+        except Deleted:
+            pass
         except Damaged as damage:
             self.stored.damaged.add(id)
             message = f"Passed over the damaged checkpoint {self.stored.address(id)}: {damage}."
