@@ -3,10 +3,15 @@ FRAMEWORKS := build/frameworks
 FRAMEWORK_PINS := tests/integrations/constraints.txt
 TORCH_VERSION = $(shell sed -n 's/^torch==//p' $(FRAMEWORK_PINS))
 
-.PHONY: test-frameworks
+.PHONY: test-frameworks soak-frameworks
 
 test-frameworks: $(FRAMEWORKS)/ready
-	TEST_FRAMEWORKS=1 $(FRAMEWORKS)/bin/python -m pytest tests/integrations
+	TEST_FRAMEWORKS=1 $(FRAMEWORKS)/bin/python -m pytest tests/integrations -m "not soak"
+
+soak-frameworks: $(FRAMEWORKS)/ready
+	TEST_FRAMEWORKS=1 $(FRAMEWORKS)/bin/python -m pytest tests/integrations -m soak
+
+soak: soak-frameworks
 
 # conda-forge has a torch without CUDA, which saves gigabytes. To run the GPU tests, make the
 # environment first: python3 -m venv build/frameworks
@@ -21,5 +26,6 @@ $(FRAMEWORKS)/bin/python:
 $(FRAMEWORKS)/ready: pyproject.toml constraints.txt $(FRAMEWORK_PINS) | $(FRAMEWORKS)/bin/python
 	$(FRAMEWORKS)/bin/python -m pip install --quiet \
 		--constraint constraints.txt --constraint $(FRAMEWORK_PINS) --editable . \
-		accelerate hypothesis jax keras lightning optuna pytest pytest-timeout torch transformers
+		accelerate boto3 flask flask-cors hypothesis jax keras lightning 'moto[s3]' optuna \
+		pytest pytest-timeout torch transformers
 	touch $@

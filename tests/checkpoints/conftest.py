@@ -1,16 +1,11 @@
 import pytest
 
+from otel_ml._checkpoints import beat
 from support.aws import aws  # noqa: F401
-from support.checkpoints import FolderPlace, S3Place
+from support.checkpoints import bucket, place  # noqa: F401
 
 
 @pytest.fixture
-def bucket(request):
-    return S3Place(request.getfixturevalue("aws"))
-
-
-@pytest.fixture(params=["folder", "s3"])
-def place(request, tmp_path):
-    if request.param == "s3":
-        return request.getfixturevalue("bucket")
-    return FolderPlace(tmp_path / "store")
+def quick_beats(monkeypatch):
+    monkeypatch.setattr(beat, "BEAT_S", 0.05)
+    monkeypatch.setattr(beat, "SILENCE_S", 0.5)

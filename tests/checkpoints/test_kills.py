@@ -6,6 +6,8 @@ import signal
 
 import pytest
 
+from support import ROOT
+
 VICTIM = pathlib.Path(__file__).with_name("victim.py").read_text()
 # About as many operations as two checkpoints take, from saving to clean-up.
 MOMENTS = {"folder": 200, "s3": 130}
@@ -16,7 +18,7 @@ MOMENTS = {"folder": 200, "s3": 130}
 def test_a_restart_resumes_from_a_whole_checkpoint_no_older_than_the_last_confirmed(
     place, script, tmp_path, kills
 ):
-    job = script(VICTIM, place.uri)
+    job = script(VICTIM, place.uri, env={"PYTHONPATH": str(ROOT / "tests")})
     moments = [random.Random(seed).randrange(MOMENTS[place.kind]) for seed in range(kills)]
     confirmed, phases = -1, collections.Counter()
 
@@ -33,8 +35,6 @@ def test_a_restart_resumes_from_a_whole_checkpoint_no_older_than_the_last_confir
     assert all(phases[phase] >= 3 for phase in ("save", "upload", "clean-up"))
     assert confirmed >= kills / 4
     # The life that ended in peace left nothing of the others behind.
-    ids = {key.removesuffix(".json") for key in place.listing() if key.endswith(".json")}
-    assert len(ids) in (2, 3)
-    assert {"/".join(key.split("/")[:3]).removesuffix(".json") for key in place.listing()} == ids
-    assert not place.unfinished_uploads()
+    assert len(place.steps()) in (2, 3)
+    assert not place.leftovers()
     assert not list(tmp_path.rglob("saving-*"))

@@ -184,6 +184,8 @@ def test_what_cannot_be_a_checkpoint_is_refused_at_once(write, message):
         ({"uri": "x", "keep": "3"}, "1 or more"),
         ({"uri": "x", "by": 1}, "name of a metric"),
         ({"uri": "x", "mode": "best"}, '"min" or "max"'),
+        ({"uri": "x", "rank_timeout_s": 0}, "seconds above 0"),
+        ({"uri": "x", "rank_timeout_s": None}, "seconds above 0"),
     ],
 )
 def test_a_bad_store_names_the_fix(arguments, message):
@@ -249,7 +251,7 @@ def test_the_age_keeps_growing_and_survives_a_restart(monkeypatch):
 
 @pytest.mark.parametrize("by", ["val/loss", "top1_err", "valLoss", "CTCLoss", "eval/WER"])
 def test_ranking_a_loss_by_its_highest_value_is_warned_about_once(by, caplog):
-    with start("store", by=by) as ctx:
+    with start("store", by=by, mode="max") as ctx:
         save(ctx, 1, **{by: 0.5})
 
     (warning,) = (record for record in caplog.records if "ranked last" in record.message)

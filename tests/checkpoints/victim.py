@@ -5,19 +5,15 @@ it dies. A life is a fork, which saves importing everything again.
 """
 
 import itertools
-import json
 import os
 import random
-import signal
 import sys
-import traceback
 
 import otel_ml
 from otel_ml._checkpoints import manager
 from otel_ml._storage import s3
+from support.kills import die_at, say
 
-OPERATIONS = {"open", "os.link", "os.listdir", "os.mkdir", "os.remove", "os.rename", "os.rmdir"}
-# The innermost of these functions on the stack says what the kill interrupted.
 PHASES = {"_clean_up": "clean-up", "commit": "upload", "restore": "restore", "save": "save"}
 # S3's least. Only the "large" file of some steps has more than one part.
 s3.PART_BYTES = 5 << 20
@@ -26,24 +22,6 @@ s3.PART_BYTES = 5 << 20
 def content(step):
     sizes = {"model": 50_000, "optimizer/state": 3_000} | ({} if step % 4 else {"large": 6 << 20})
     return {name: random.Random(f"{step}{name}").randbytes(size) for name, size in sizes.items()}
-
-
-def say(**facts):
-    os.write(1, json.dumps(facts).encode() + b"\n")
-
-
-def die_at(moment):
-    counter = itertools.count()
-
-    def hook(event, _):
-        if event in OPERATIONS or event == "http.client.send":
-            frames = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
-            phase = next((PHASES[name] for name in frames if name in PHASES), None)
-            if phase and next(counter) == moment:
-                say(killed_in=phase)
-                os.kill(os.getpid(), signal.SIGKILL)
-
-    sys.addaudithook(hook)
 
 
 def save(folder, step):
@@ -64,7 +42,7 @@ def live(seed, moment):
             assert found == content(last.step)
             first = last.step + 1
         say(resumed=first - 1, trouble=ctx.stats()["errors"])
-        die_at(moment)
+        die_at(moment, PHASES)
         for step in range(first, first + 3) if moment < 0 else itertools.count(first):
             wait = chance.random() < 0.6
             with ctx.checkpoint(step=step, metrics={"acc": chance.random()}, wait=wait) as folder:

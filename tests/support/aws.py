@@ -55,6 +55,7 @@ class Aws:
     """`requests` were passed on to moto, `invalid` were refused by the validator."""
 
     bucket = "archive"
+    room_bytes = None  # A quota on the objects and the parts of unfinished uploads, as in Ceph.
 
     def __init__(self, port=0):
         self.requests, self.invalid, self.turned_away = [], [], 0
@@ -156,7 +157,17 @@ class Aws:
         self.requests.append(request)
         # moto's backends are not thread-safe: a listing can fail during an upload.
         with self._lock:
+            has_quota = self.room_bytes is not None and request.operation == "PutObject"
+            if has_quota and self._used_bytes() + len(data) > self.room_bytes:
+                self.turned_away += 1
+                return _refuse(environ, start_response, Refusal("QuotaExceeded", "No room", 403))
             return list(self._moto(environ, start_response))
+
+    def _used_bytes(self):
+        partition, account = s3_backends.bucket_accounts[self.bucket]
+        bucket = s3_backends[account][partition].buckets[self.bucket]
+        parts = [part for upload in bucket.multiparts.values() for part in upload.parts.values()]
+        return sum(item.size for item in [*bucket.keys.values(), *parts])
 
     def _inject(self, request):
         with self._lock:

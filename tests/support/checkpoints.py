@@ -1,12 +1,21 @@
 """Short ways to save checkpoints, and to look into a store from outside."""
 
+import contextlib
+import errno
+import os
 import re
 
+import pytest
+
 import otel_ml
+from otel_ml._storage.folder import FolderStorage
+
+_upload = FolderStorage.upload
 
 
-def start(uri, keep=None, by=None, mode="max", **options):
-    store = otel_ml.Checkpoints(uri, keep, by, mode)
+def start(uri, keep=None, by=None, mode=None, rank_timeout_s=120, **options):
+    given = {"mode": mode} if mode else {}
+    store = otel_ml.Checkpoints(uri, keep, by, **given, rank_timeout_s=rank_timeout_s)
     options = {"experiment": "e", "trial": "t", "sample_interval_s": 0} | options
     return otel_ml.init(checkpoints=store, **options)
 
@@ -20,6 +29,22 @@ def restored(checkpoint):
     return checkpoint.step, (checkpoint.path / "model").read_text()
 
 
+def upload_with_room(room_bytes):
+    """`FolderStorage.upload` onto a small disk. A file that does not fit is left there."""
+
+    def upload(storage, source, key):
+        stored, used = _upload(storage, source, key), 0
+        for folder, _, names in os.walk(storage.uri):
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):
+                    used += os.stat(os.path.join(folder, name)).st_size
+        if used > room_bytes:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return stored
+
+    return upload
+
+
 class Place:
     """`put(key, None)` deletes."""
 
@@ -31,6 +56,13 @@ class Place:
         """Of the manifests."""
         found = (re.search(r"-step(\d+)-\w{8}\.json$", key) for key in self.listing())
         return sorted(int(match[1]) for match in found if match)
+
+    def leftovers(self):
+        """What is neither part of a committed checkpoint nor a rank's note."""
+        keys = [key for key in self.listing() if "/ranks/" not in key]
+        ids = {key.removesuffix(".json") for key in keys if key.endswith(".json")}
+        owners = {key: "/".join(key.split("/")[:3]).removesuffix(".json") for key in keys}
+        return [key for key in keys if owners[key] not in ids] + self.unfinished_uploads()
 
 
 class FolderPlace(Place):
@@ -55,6 +87,10 @@ class FolderPlace(Place):
     def unfinished_uploads(self):
         return []
 
+    def limit(self, room_bytes, monkeypatch):
+        """Other processes have to use `upload_with_room` themselves."""
+        monkeypatch.setattr(FolderStorage, "upload", upload_with_room(room_bytes))
+
 
 class S3Place(Place):
     kind = "s3"
@@ -77,3 +113,19 @@ class S3Place(Place):
 
     def unfinished_uploads(self):
         return self._s3.list_multipart_uploads(Bucket=self._cloud.bucket).get("Uploads", [])
+
+    def limit(self, room_bytes, monkeypatch):
+        self._cloud.room_bytes = room_bytes
+
+
+@pytest.fixture
+def bucket(request):
+    """Needs the fixture `aws`."""
+    return S3Place(request.getfixturevalue("aws"))
+
+
+@pytest.fixture(params=["folder", "s3"])
+def place(request, tmp_path):
+    if request.param == "s3":
+        return request.getfixturevalue("bucket")
+    return FolderPlace(tmp_path / "store")
