@@ -14,7 +14,7 @@ from otel_ml._base import process
 from otel_ml._checkpoints import beat
 from otel_ml._storage import s3
 from otel_ml._storage.folder import FolderStorage
-from support.checkpoints import restored, save, start
+from support.checkpoints import restored, s3_in_soak, save, start
 
 SIZE = 100_000
 # It dies, or waits for a line, once the named method has been called with the text in an argument.
@@ -64,6 +64,7 @@ def fill(place, monkeypatch, size=SIZE):
         ("this", "delete", ".json", [3, 4]),
     ],
 )
+@s3_in_soak
 def test_the_commit_after_a_kill_succeeds(
     place, script, monkeypatch, tmp_path, quick_beats, machine, method, text, kept
 ):
@@ -105,13 +106,14 @@ def test_an_oversized_checkpoint_frees_its_room_at_once_and_costs_no_other(place
     assert (place.steps(), place.leftovers()) == ([2, 4], [])
 
 
+@s3_in_soak
 def test_a_damaged_checkpoint_gives_up_its_room(place, monkeypatch):
     fill(place, monkeypatch)
     with start(place.uri) as ctx:
         save(ctx, 3, "3" * SIZE)
-    place.limit(4 * SIZE + 10_000, monkeypatch)
-    place.put(place.key("-step3-", "/model"), b"x" * SIZE)
-    place.limit(3 * SIZE + 10_000, monkeypatch)
+    key = place.key("-step3-", "/model")
+    place.put(key, None)
+    place.put(key, b"x" * SIZE)
 
     with start(place.uri, keep=2) as ctx:
         assert ctx.latest_checkpoint().step == 2
@@ -139,6 +141,7 @@ def test_a_disk_with_no_byte_free_is_cleaned_up(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("machine", ["this", "another"])
+@s3_in_soak
 def test_the_upload_of_a_live_process_is_left_alone(place, script, monkeypatch, machine):
     monkeypatch.setattr(beat, "BEAT_S", 0.05)
     monkeypatch.setattr(beat, "SILENCE_S", 120)
@@ -154,6 +157,7 @@ def test_the_upload_of_a_live_process_is_left_alone(place, script, monkeypatch, 
     assert place.get(place.key("-step3-", "/model")) == b"3"
 
 
+@s3_in_soak
 def test_a_process_that_was_silent_for_too_long_commits_nothing(place, script, quick_beats):
     job = script(JOB, place.uri, 1, "another", "upload", "/model", "wait")
     assert job.stdout.readline() == "waiting\n"

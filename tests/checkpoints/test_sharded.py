@@ -10,7 +10,7 @@ import pytest
 import otel_ml
 from otel_ml._storage.folder import FolderStorage
 from support import terminal, wait_for
-from support.checkpoints import save, start
+from support.checkpoints import s3_in_soak, save, start
 
 # It saves the steps that it reads, and names each once its block has ended.
 RANK = """
@@ -26,9 +26,6 @@ RANK = """
                 (folder / f"rank{rank}").write_text("old")
             print(line, end="")
 """
-
-
-on_a_folder = pytest.mark.parametrize("place", ["folder"], indirect=True)
 
 
 @pytest.fixture
@@ -115,7 +112,7 @@ def test_every_rank_of_any_job_restores_the_files_of_all(place, job):
     assert "/000001-step7-" in terminal.run("show", "node0", "t", columns=400).out
 
 
-@on_a_folder
+@s3_in_soak
 def test_with_one_rank_it_is_a_plain_checkpoint(place, job):
     (ctx,) = job(place.uri, 1)
     shard(ctx, 1, wait=True)
@@ -129,6 +126,7 @@ def test_a_rank_needs_the_size_of_its_job(join):
         shard(join("store", 1, size=1), 1)
 
 
+@s3_in_soak
 def test_keep_and_by_count_whole_checkpoints_with_any_ranks_metrics(place, job, said):
     zero, one = job(place.uri, keep=1, by="acc")
     for step, acc in enumerate([0.1, 0.9, 0.3, 0.2]):
@@ -140,7 +138,7 @@ def test_keep_and_by_count_whole_checkpoints_with_any_ranks_metrics(place, job, 
     assert said("ranks last") == []
 
 
-@on_a_folder
+@s3_in_soak
 def test_the_same_step_twice_and_plain_checkpoints_between(place, job):
     zero, one = job(place.uri)
     shard(one, 5, "first")
@@ -154,6 +152,7 @@ def test_the_same_step_twice_and_plain_checkpoints_between(place, job):
 
 
 @pytest.mark.parametrize("ahead", [0, 1])
+@s3_in_soak
 def test_a_rank_that_is_far_ahead_takes_no_room_in_the_store(place, job, monkeypatch, said, ahead):
     place.limit(2 * 200_000 + 20_000, monkeypatch)
     ranks = job(place.uri, keep=1)
@@ -179,7 +178,7 @@ def test_a_rank_that_is_far_ahead_takes_no_room_in_the_store(place, job, monkeyp
         ({}, {}, "no rank saved anything"),
     ],
 )
-@on_a_folder
+@s3_in_soak
 def test_files_that_make_no_one_folder_fail_on_every_rank(place, job, first, second, message):
     ranks = job(place.uri)
 
@@ -192,7 +191,7 @@ def test_files_that_make_no_one_folder_fail_on_every_rank(place, job, first, sec
 
 @pytest.mark.parametrize("is_first", [True, False])
 @pytest.mark.parametrize("broken", [0, 2])
-@on_a_folder
+@s3_in_soak
 def test_a_block_that_raises_costs_all_ranks_that_checkpoint_only(
     place, job, quick_beats, tmp_path, broken, is_first
 ):
@@ -228,7 +227,7 @@ def test_an_earlier_failure_is_raised_after_the_block_so_that_no_rank_leaves_it_
 
 
 @pytest.mark.parametrize("eager", [0, 1])
-@on_a_folder
+@s3_in_soak
 def test_a_step_that_one_rank_alone_saves_is_given_up(place, job, eager):
     ranks = job(place.uri)
     shard(ranks[eager], 1)
@@ -267,7 +266,7 @@ def test_a_slow_upload_is_not_taken_for_a_dead_rank(job, monkeypatch, quick_beat
     commit(ranks, 1)
 
 
-@on_a_folder
+@s3_in_soak
 def test_a_rank_that_never_comes_is_named_by_wait_and_by_close(place, join):
     with pytest.raises(otel_ml.CheckpointError, match=r"from ranks 1, 2, 3 for 0\.2 s"):
         shard(join(place.uri, 0, size=4, rank_timeout_s=0.2), 1, wait=True)
@@ -279,7 +278,7 @@ def test_a_rank_that_never_comes_is_named_by_wait_and_by_close(place, join):
     assert (place.steps(), place.leftovers()) == ([], [])
 
 
-@on_a_folder
+@s3_in_soak
 def test_ranks_that_disagree_on_their_number_commit_nothing(place, join):
     shard(other := join(place.uri, 1, size=3, rank_timeout_s=1), 1)
     wait_for(lambda: has_posted(place, 1, 1))
@@ -312,7 +311,7 @@ def test_a_job_that_fails_waits_only_briefly_and_keeps_its_own_error(join, quick
 
 
 @pytest.mark.parametrize("dead", [0, 1])
-@on_a_folder
+@s3_in_soak
 def test_a_rank_that_dies_leaves_the_previous_checkpoint(place, join, script, dead):
     peer, ctx = script(RANK, place.uri, dead, "this"), join(place.uri, 1 - dead, rank_timeout_s=900)
     tell(peer, 1)
@@ -328,6 +327,7 @@ def test_a_rank_that_dies_leaves_the_previous_checkpoint(place, join, script, de
 
 
 @pytest.mark.parametrize("dead", [0, 1])
+@s3_in_soak
 def test_the_shard_of_a_dead_attempt_does_not_complete_a_restart(place, join, script, dead):
     peer = script(RANK, place.uri, dead, "another")
     tell(peer, 1)
@@ -343,7 +343,7 @@ def test_the_shard_of_a_dead_attempt_does_not_complete_a_restart(place, join, sc
 
 
 @pytest.mark.parametrize("survivor", [0, 1])
-@on_a_folder
+@s3_in_soak
 def test_nor_does_that_of_a_rank_that_has_outlived_its_attempt(place, join, script, survivor):
     old = [script(RANK, place.uri, rank, "another") for rank in (0, 1)]
     for process in old:

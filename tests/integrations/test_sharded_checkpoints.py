@@ -57,6 +57,7 @@ def test_two_ranks_that_are_killed_anywhere_both_restore_one_whole_checkpoint(
     assert counts["restores"] >= kills and place.steps()[-1] >= kills / 4
 
 
+@pytest.mark.soak
 def test_the_example_in_the_docs_resumes_on_another_number_of_ranks(tmp_path):
     page = (ROOT / "docs/checkpoints.md").read_text()
     example = page.split("<!-- not run -->\n```python\n")[1].partition("```")[0]

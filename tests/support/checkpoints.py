@@ -11,6 +11,10 @@ import otel_ml
 from otel_ml._storage.folder import FolderStorage
 
 _upload = FolderStorage.upload
+# For a test of `place` whose logic does not depend on the store.
+s3_in_soak = pytest.mark.parametrize(
+    "place", ["folder", pytest.param("s3", marks=pytest.mark.soak)], indirect=True
+)
 
 
 def start(uri, keep=None, by=None, mode=None, rank_timeout_s=120, **options):
