@@ -6,7 +6,17 @@ and a "step" is what is stored.
 """
 
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from otel_ml.integrations._opening import TrialOptions
+
+
+class Mark(NamedTuple):
+    """How far training had come when Keras's optimizer had a certain count."""
+
+    steps_done: int
+    epoch: int
 
 
 @dataclass
@@ -14,6 +24,13 @@ class ModelProgress:
     offset: int = 0  # Added to the framework's steps in the latest training loop.
     steps_done: int = 0
     highest_step: int = -1  # Of all that training reported. Some metrics have steps of their own.
+    loaded_step: int | None = None  # Of a checkpoint that was loaded into the model to evaluate it.
+    is_visitor: bool = False  # It was only evaluated, in a trial that another model trained in.
+    run_name: str | None = None  # What the framework called the run.
+    opened_with: TrialOptions | None = None  # None if the context was the user's own.
+    # Keras's count is no count of steps, so it is looked up. See `_keras_steps.py`.
+    marks: dict[int, Mark] = field(default_factory=dict)
+    last_count: int | None = None
 
     def start_training(self, count: int, first_step: int) -> None:
         """Put a loop after the earlier ones. A new count would first report at `first_step`."""
@@ -24,16 +41,18 @@ class ModelProgress:
         self.advance_to(count)
 
     def advance_to(self, count: int) -> None:
-        self.steps_done = count + self.offset
+        self.steps_done, self.loaded_step = count + self.offset, None
 
     def evaluation_step(self, count: int) -> int:
         """The count decides only for a model that was not seen training."""
+        if self.loaded_step is not None:
+            return self.loaded_step
         if self.steps_done or count == 0:
             return self.steps_done
         return count + self.offset
 
 
-ByTrial = dict[tuple[str, str], ModelProgress]  # The key is the experiment and the trial.
+ByTrial = dict[tuple[str, str], ModelProgress]  # By experiment and trial, with the latest last.
 
 # Not kept on the callback: each Trainer may have its own, and a callback must stay picklable.
 # By `id`, because two models that are dataclasses may compare equal.

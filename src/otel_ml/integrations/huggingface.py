@@ -9,8 +9,10 @@ from accelerate.utils import gather
 from transformers import Trainer, TrainerCallback
 
 import otel_ml
+from otel_ml._base import limits
 from otel_ml.integrations._calls import CallWatcher
 from otel_ml.integrations._loop import Loop
+from otel_ml.integrations._opening import Ranks
 
 __all__ = ["OtelMLCallback"]
 
@@ -28,15 +30,31 @@ class OtelMLCallback(TrainerCallback):  # type: ignore[misc]
 
     def __init__(self, ctx: "otel_ml.MetricsContext | None" = None, **options: Any) -> None:
         self._loop = Loop(ctx, options)
+        self._has_results = False  # Whether this try at training has done a step or an evaluation.
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        loop, resumed = self._loop, state.global_step > 0
-        loop.load_state(state.stateful_callbacks.get(_STATE, {}))
-        self._begin(args, state, parts, trains=True)
-        loop.progress.start_training(state.global_step, first_step=0 if args.eval_on_start else 1)
-        state.stateful_callbacks[_STATE] = loop.state()
-        if resumed:
-            loop.resumed(state.global_step)
+        loop, count = self._loop, state.global_step
+        # `auto_find_batch_size` starts again within one call, when memory has run out.
+        is_retry = loop.is_training and loop.call is not None and loop.call is _calls.current()
+        if is_retry and not self._has_results:
+            loop.drop_step()
+            loop.set_params(_params(args, state, parts))
+        elif is_retry and loop.has_own_context:
+            # The Trainer has thrown its history away. A new attempt does the same to the curves.
+            self._begin(args, state, parts, trains=True, restored=True)
+            loop.progress.advance_to(count)
+        else:
+            loop.end_abandoned()
+            saved = state.stateful_callbacks.get(_STATE, {})
+            # A checkpoint that does not say what its run was called is taken for this run's.
+            loop.choice.load_state({"run_name": _run_name(args, state)} | saved)
+            self._begin(args, state, parts, trains=True, restored=count > 0)
+            loop.progress.start_training(count, first_step=0 if args.eval_on_start else 1)
+            if count:
+                loop.resumed(count)
+        self._has_results = bool(args.eval_on_start)
+        state.stateful_callbacks[_STATE] = loop.choice.state()
+        loop.undo.callback(self._count_steps, state, count)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._close_pauses()
@@ -48,7 +66,7 @@ class OtelMLCallback(TrainerCallback):  # type: ignore[misc]
         self._loop.clock("step")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._loop.progress.advance_to(state.global_step)
+        self._has_results = True
         self._loop.report_clock(state.global_step, then="data")
         if self._loop.should_stop():
             control.should_training_stop = True
@@ -94,27 +112,34 @@ class OtelMLCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._loop.finish()
 
-    def _begin(self, args: Any, state: Any, parts: Mapping[str, Any], *, trains: bool) -> None:
+    def _begin(
+        self,
+        args: Any,
+        state: Any,
+        parts: Mapping[str, Any],
+        *,
+        trains: bool,
+        restored: bool = False,
+    ) -> None:
         def gather_numbers(numbers: list[int]) -> Any:
             return gather(torch.tensor([numbers], device=args.device)).tolist()
 
-        params, config = args.to_dict(), getattr(parts.get("model"), "config", None)
-        if config is not None and hasattr(config, "to_dict"):
-            # Last, because a classifier's labels may use up the room that parameters have.
-            params["model"] = config.to_dict()
-        resumed = trains and state.global_step > 0
         self._loop.begin(
-            params,
+            _params(args, state, parts),
             # Each try of a search is a trial, even if `model_init` always gives the same object.
             model=None if state.is_hyper_param_search else parts.get("model"),
             trains=trains,
-            continues=resumed or not trains,
-            restored=resumed,
-            calls=_calls,
-            rank=args.process_index,
-            world_size=args.world_size,
-            gather=gather_numbers,
+            continues=restored or state.global_step > 0,
+            restored=restored,
+            run_name=_run_name(args, state),
+            call=_calls.current(),
+            ranks=Ranks(args.process_index, args.world_size, gather_numbers),
         )
+
+    def _count_steps(self, state: Any, first_count: int) -> None:
+        """At the end, because another callback may raise before this one is told of a step."""
+        if state.global_step > first_count:
+            self._loop.progress.advance_to(state.global_step)
 
     def _report(self, values: Mapping[str, Any], state: Any) -> None:
         loop = self._loop
@@ -150,3 +175,25 @@ class OtelMLCallback(TrainerCallback):  # type: ignore[misc]
             self._loop.restart_clock("data")
         else:
             self._loop.finish()
+
+
+def _run_name(args: Any, state: Any) -> str | None:
+    # The tries of a search share one. Older versions fill in the folder if none is given.
+    if state.is_hyper_param_search or args.run_name in (None, "", args.output_dir):
+        return None
+    return str(args.run_name)[: limits.NAME_CHARS]
+
+
+def _params(args: Any, state: Any, parts: Mapping[str, Any]) -> dict[str, Any]:
+    params: dict[str, Any] = args.to_dict()
+    if args.auto_find_batch_size:
+        # The arguments keep the size that was asked for, and a resumed state the checkpoint's.
+        call = _calls.current()
+        size = getattr(call and call.owner, "_train_batch_size", state.train_batch_size)
+        if size:
+            params["per_device_train_batch_size"] = size // max(1, args.n_gpu)
+    config = getattr(parts.get("model"), "config", None)
+    if config is not None and hasattr(config, "to_dict"):
+        # Last, because a classifier's labels may use up the room that parameters have.
+        params["model"] = config.to_dict()
+    return params

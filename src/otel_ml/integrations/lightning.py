@@ -1,6 +1,8 @@
 """PyTorch Lightning: `Trainer(callbacks=[OtelMLCallback(experiment="resnet")])`."""
 
 import functools
+import os
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,6 +10,8 @@ import torch
 
 import otel_ml
 from otel_ml.integrations._loop import Loop
+from otel_ml.integrations._opening import Ranks
+from otel_ml.integrations._wrapping import wrap
 
 try:
     from lightning.pytorch import Callback
@@ -20,6 +24,10 @@ __all__ = ["OtelMLCallback"]
 
 # Lightning announces this to its profiler, and to no callback.
 _FETCH = ".train_dataloader_next"
+# It announces these too, before it calls any callback's hook of that name.
+_STARTS = (".on_train_start", ".on_validation_start", ".on_test_start")
+# An attribute of `trainer.state`, which is all that a spawned process hands back to its parent.
+_LAST_FIT = "_otel_ml_last_fit"
 
 
 class OtelMLCallback(Callback):  # type: ignore[misc]
@@ -34,16 +42,22 @@ class OtelMLCallback(Callback):  # type: ignore[misc]
         self._loaded_step: int | None = None  # Of the checkpoint that this call has loaded.
 
     def state_dict(self) -> dict[str, Any]:
-        return self._loop.state()
+        return self._loop.choice.state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._loop.ctx is None:  # A tuner loads checkpoints in the middle of a loop.
-            self._loop.load_state(state_dict)
+            self._loop.choice.load_state(state_dict)
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
-        self._loaded_step = None
+        loop, self._loaded_step = self._loop, None
+        loop.end_abandoned()
+        last_fit = getattr(trainer.state, _LAST_FIT, None)
+        if stage != "fit" and last_fit and last_fit["pid"] != os.getpid():
+            loop.choice.load_state(last_fit)
+            self._loaded_step = last_fit["count"]
         # Callbacks are not shown a checkpoint that was saved with `save_weights_only`.
-        self._loop.wrap(trainer.strategy, "load_checkpoint", self._load)
+        wrap(trainer.strategy, "load_checkpoint", functools.partial(self._load, stage), loop.undo)
+        wrap(trainer.profiler, "start", functools.partial(self._begin_early, trainer), loop.undo)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._begin(trainer, module)
@@ -88,7 +102,21 @@ class OtelMLCallback(Callback):  # type: ignore[misc]
         self._loop.end(exception)
 
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:
+        if self._loop.is_training:
+            last_fit = {"pid": os.getpid(), "count": _logged_step(trainer)}
+            setattr(trainer.state, _LAST_FIT, self.state_dict() | last_fit)
         self._loop.end()
+
+    def _begin_early(self, trainer: Any, start: Callable[[str], None], action_name: str) -> None:
+        """Callbacks that are listed before this one may log as they start, or insist on a logger.
+
+        The logger cannot be there from `setup`: Lightning would then check `hparams`, and refuse
+        some that it lets pass with `logger=False`.
+        """
+        # A tuner takes the callbacks away for its own loops.
+        if action_name.endswith(_STARTS) and any(one is self for one in trainer.callbacks):
+            self._begin(trainer, trainer.lightning_module)
+        start(action_name)
 
     def _begin(self, trainer: Any, module: Any) -> None:
         """Not in `setup`: by now a checkpoint has been read, and ModelCheckpoint has a folder."""
@@ -105,23 +133,22 @@ class OtelMLCallback(Callback):  # type: ignore[misc]
             {**_hyperparameters(trainer.datamodule), **_hyperparameters(module)},
             model=module,
             trains=fitting,
-            continues=not fitting or trainer.global_step > 0,
+            continues=bool(self._loaded_step) or trainer.global_step > 0,
             restored=bool(self._loaded_step),
-            rank=trainer.global_rank,
-            world_size=trainer.world_size,
-            gather=gather,
-            broadcast=strategy.broadcast,
+            ranks=Ranks(trainer.global_rank, trainer.world_size, gather, strategy.broadcast),
         )
         if fitting:
             loop.progress.start_training(_logged_step(trainer), first_step=0)
+        elif self._loaded_step:
+            loop.progress.loaded_step = self._loaded_step + loop.progress.offset
         if fitting and trainer.ckpt_path:
             loop.resumed(trainer.global_step, path=str(trainer.ckpt_path))
-        logger = _Logger(loop, trainer.default_root_dir, functools.partial(self._report, trainer))
-        trainer.loggers = [*trainer.loggers, logger]
+        logger = _Logger(trainer.default_root_dir, loop, functools.partial(self._report, trainer))
+        _attach(trainer, logger)
         loop.undo.callback(_detach, trainer, logger)
-        loop.wrap(trainer.profiler, "start", self._on_action_start)
-        loop.wrap(trainer.profiler, "stop", self._on_action_stop)
-        loop.wrap(trainer, "save_checkpoint", lambda *a, **k: self._save(trainer, *a, **k))
+        wrap(trainer.profiler, "start", self._on_action_start, loop.undo)
+        wrap(trainer.profiler, "stop", self._on_action_stop, loop.undo)
+        wrap(trainer, "save_checkpoint", functools.partial(self._save, trainer), loop.undo)
 
     def _report(self, trainer: Any, metrics: Mapping[str, Any], step: int | None) -> None:
         loop, count = self._loop, _logged_step(trainer)
@@ -129,13 +156,15 @@ class OtelMLCallback(Callback):  # type: ignore[misc]
         if loop.is_training or (step, metrics.get("epoch")) != (count, trainer.current_epoch):
             loop.report(metrics, step)
             return
-        stored_step = loop.progress.evaluation_step(self._loaded_step or count)
+        stored_step = loop.progress.evaluation_step(count)
         if stored_step != count + loop.progress.offset:  # The Trainer's epoch is not the model's.
             metrics = {name: value for name, value in metrics.items() if name != "epoch"}
         loop.report_evaluation(metrics, stored_step)
 
-    def _load(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _load(self, stage: str, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         checkpoint = load(*args, **kwargs)
+        if stage == "fit":  # One that was saved without this callback is of no known trial.
+            self._loop.choice.load_state({})
         self._loaded_step = _saved_step(checkpoint)
         return checkpoint
 
@@ -156,24 +185,53 @@ class OtelMLCallback(Callback):  # type: ignore[misc]
 class _Logger(DummyLogger):  # type: ignore[misc]
     """What `self.log` writes to. As `self.logger`, it ignores calls meant for other loggers."""
 
-    def __init__(self, loop: Loop, root: str, report: Callable[..., None]) -> None:
+    __deepcopy__ = None  # Or the base class makes up a method that returns None.
+
+    def __init__(
+        self, root: str, loop: Loop | None = None, report: Callable[..., None] | None = None
+    ) -> None:
         super().__init__()
-        self._loop, self._root, self._report = loop, root, report
+        self._root, self._loop, self._report = root, loop, report
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Logger, (self._root,)  # In a copy of the Trainer it is idle, like the callback.
 
     @property
     def save_dir(self) -> str:
         return self._root  # So that `trainer.log_dir` is what it would be with no logger.
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        self._report(metrics, step)
+        if self._report:
+            self._report(metrics, step)
 
     def log_hyperparams(self, params: Any, *_: Any, **__: Any) -> None:
-        if self._loop.ctx:
-            self._loop.ctx.set_params(params)
+        if self._loop:
+            self._loop.set_params(params)
+
+
+def _attach(trainer: Any, logger: _Logger) -> None:
+    trainer.loggers = [*trainer.loggers, logger]
 
 
 def _detach(trainer: Any, logger: _Logger) -> None:
     trainer.loggers = [other for other in trainer.loggers if other is not logger]
+
+
+def _let_start_without_logger(monitor: Any) -> None:
+    """`DeviceStatsMonitor` asks for a logger in `setup`, and no hook of ours comes before that."""
+    setup = monitor.setup
+
+    @functools.wraps(setup)
+    def setup_with_logger(self: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        stand_in = _Logger(trainer.default_root_dir)
+        if any(isinstance(one, OtelMLCallback) for one in trainer.callbacks):
+            _attach(trainer, stand_in)
+        try:
+            setup(self, trainer, *args, **kwargs)
+        finally:
+            _detach(trainer, stand_in)
+
+    monitor.setup = setup_with_logger
 
 
 def _hyperparameters(owner: Any) -> Mapping[str, Any]:
@@ -195,3 +253,8 @@ def _saved_step(checkpoint: Mapping[str, Any]) -> int:
     epochs = saved.get("epoch_progress", {}).get("current", {})
     is_within_epoch = epochs.get("started") != epochs.get("processed")
     return int(min(global_step, counted + is_within_epoch))
+
+
+for _package in ("lightning.pytorch.callbacks", "pytorch_lightning.callbacks"):
+    if _package in sys.modules:
+        _let_start_without_logger(sys.modules[_package].DeviceStatsMonitor)
