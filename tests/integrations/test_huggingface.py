@@ -1,5 +1,8 @@
 import contextlib
+import copy
+import json
 import math
+import pathlib
 import sys
 import traceback
 
@@ -30,6 +33,118 @@ def test_one_line_records_a_training():
     assert [span["path"] for span in spans("checkpoint.commit") if span["bytes"]] == [
         f"out/checkpoint-{step}" for step in (3, 6, 8)
     ]
+
+
+@pytest.mark.parametrize(
+    ("options", "variable", "name"), [({}, "", "a"), ({"trial": "t"}, "", "t"), ({}, "v", "v")]
+)
+def test_run_name_names_a_trial_that_nothing_else_does(options, variable, name, monkeypatch):
+    monkeypatch.setenv("OTEL_ML_TRIAL", variable)
+    job = trainer(OtelMLCallback(**options), run_name="a")
+    job.evaluate()
+    job.train()
+
+    assert only_trial()["trial"] == name and curve("eval_loss") == [0]
+
+
+def test_another_run_name_is_another_trial_of_the_same_model():
+    callback = OtelMLCallback()
+    job = trainer(callback, run_name="a")
+    job.train()
+    trainer(callback, model=job.model, run_name="b").train()
+
+    assert [(trial["trial"], trial["step"]) for trial in table("trials")] == [("a", 8), ("b", 8)]
+
+
+def test_a_run_name_that_is_used_again_with_other_arguments_is_warned_of(said):
+    for rate in (0.1, 0.2):
+        job = trainer(OtelMLCallback(), run_name="a", learning_rate=rate)
+        job.train()
+    trainer(OtelMLCallback(), model=job.model, run_name="a", learning_rate=0.3).train()
+
+    (warning,) = said("exists, with other params")
+    assert "learning_rate: 0.1 then, 0.2 now" in warning
+
+
+def test_a_run_name_that_is_too_long_is_cut():
+    trainer(OtelMLCallback(), run_name="a" * 2000).evaluate()
+
+    assert only_trial()["trial"] == "a" * 1024
+
+
+@pytest.mark.parametrize("saved", [{"trial": "t"}, {"trial": "t", "run_name": "a"}])
+def test_a_resume_keeps_the_checkpoints_trial_until_the_run_is_renamed(saved):
+    trainer(OtelMLCallback(trial="t"), run_name="a", save_strategy="steps", save_steps=5).train()
+    file = pathlib.Path("out/checkpoint-5/trainer_state.json")
+    state = json.loads(file.read_text())
+    assert saved.items() <= state["stateful_callbacks"]["otel_ml"].items()
+    state["stateful_callbacks"]["otel_ml"] = saved
+    file.write_text(json.dumps(state))
+    for name in ("a", "b"):
+        trainer(OtelMLCallback(), run_name=name).train(resume_from_checkpoint="out/checkpoint-5")
+
+    expected = {"t": 2, "b": 1} if "run_name" in saved else {"t": 3}
+    assert {trial["trial"]: trial["attempts"] for trial in table("trials")} == expected
+
+
+def short_of_memory(job, fits, from_step=0):
+    def check(model, args, inputs):
+        if model.training and len(inputs["labels"]) > fits and job.state.global_step >= from_step:
+            raise RuntimeError("CUDA out of memory.")
+
+    job.model.register_forward_pre_hook(check, with_kwargs=True)
+    return job
+
+
+@pytest.mark.parametrize(("from_step", "attempts"), [(0, 1), (1, 3)])
+def test_the_batch_size_that_was_found_is_recorded_with_its_own_curve(from_step, attempts):
+    options = {"per_device_train_batch_size": 4, "auto_find_batch_size": True}
+    job = short_of_memory(trainer(OtelMLCallback(), **options), fits=2, from_step=from_step)
+    job.train()
+    job.evaluate()
+
+    assert story() == ("finished", attempts, 8)
+    assert only_trial()["params"]["per_device_train_batch_size"] == 2
+    history = [(row["step"], row["loss"]) for row in job.state.log_history if "loss" in row]
+    assert [(point["step"], point["value"]) for point in table("curves", "loss")] == history
+    assert curve("eval_loss") == [8]
+
+
+def test_the_batch_size_is_found_again_after_a_resume():
+    options = {"per_device_train_batch_size": 4, "auto_find_batch_size": True}
+    trainer(OtelMLCallback(), save_strategy="steps", save_steps=1, **options).train()
+    job = short_of_memory(trainer(OtelMLCallback(), **options), fits=2)
+    job.train(resume_from_checkpoint="out/checkpoint-1")
+
+    assert story() == ("finished", 2, job.state.global_step)
+    assert only_trial()["params"]["per_device_train_batch_size"] == 2
+
+
+def test_a_context_of_the_users_own_keeps_the_steps_from_before_memory_ran_out():
+    options = {"per_device_train_batch_size": 3, "auto_find_batch_size": True}
+    with otel_ml.init() as ctx:
+        short_of_memory(trainer(OtelMLCallback(ctx), **options), fits=2, from_step=1).train()
+
+    assert curve("loss") == list(range(1, 10))
+    assert only_trial()["params"]["per_device_train_batch_size"] == 2
+
+
+def test_no_batch_size_that_fits_is_a_failure():
+    job = short_of_memory(trainer(OtelMLCallback(), auto_find_batch_size=True), fits=0)
+    with pytest.raises(RuntimeError, match="No executable batch size"):
+        job.train()
+
+    assert (only_trial()["status"], only_trial()["attempts"]) == ("failed", 1)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, frameworks.pickled])
+def test_a_copy_made_during_training_disturbs_nothing_and_records_later(clone):
+    callback, copies = clone(OtelMLCallback()), []
+    job = trainer(callback, AtStep(2, lambda: copies.append(clone(callback))))
+    job.train()
+    trainer(copies[0], model=job.model).train()
+
+    assert story() == ("finished", 2, 16) and curve("loss") == list(range(1, 17))
 
 
 def test_several_evaluation_sets_make_no_false_save():
@@ -128,6 +243,8 @@ def test_a_new_model_is_a_new_trial_even_if_it_is_evaluated_first():
 
     assert [trial["step"] for trial in table("trials")] == [8, 8]
     assert curve("loss") == [*range(1, 9), *range(1, 9)]
+    (evaluation,) = table("metrics", "eval_loss")
+    assert evaluation["trial"] == max(table("metrics", "loss"), key=lambda p: p["time"])["trial"]
 
 
 @pytest.mark.parametrize(
@@ -175,7 +292,7 @@ def test_a_search_has_a_trial_for_each_try_and_the_pruned_one_is_stopped():
         def prune(self, study, trial):
             return trial.number == 1
 
-    job = trainer(OtelMLCallback(), eval_strategy="epoch")
+    job = trainer(OtelMLCallback(), eval_strategy="epoch", run_name="shared by all tries")
     model = job.model
     job.model_init = lambda: model
     job.hyperparameter_search(

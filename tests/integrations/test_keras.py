@@ -1,3 +1,4 @@
+import copy
 import os
 import threading
 import time
@@ -9,7 +10,8 @@ import pytest
 import otel_ml
 from otel_ml.integrations.keras import OtelMLCallback
 from support import frameworks, free_port
-from support.frameworks import curve, only_trial, spans, steps, story, table, values
+from support.frameworks import curve, last, only_trial, spans, steps, story, table, values
+from support.jobs import keras_job
 from support.jobs.keras_job import AtBatch, AtEpoch, X, Y, fit, model
 
 
@@ -41,6 +43,107 @@ def test_results_are_still_read_off_the_training_thread():
     fit(model(), Watched())
 
     assert threads and threading.current_thread() not in threads
+
+
+def test_results_that_keras_delivers_backwards_are_stored_in_order():
+    delivered = [threading.Event() for _ in range(4)]
+
+    class Backwards(OtelMLCallback):
+        def on_train_batch_end(self, batch, logs=None):
+            assert batch == 3 or delivered[batch + 1].wait(60)
+            super().on_train_batch_end(batch, logs)
+            delivered[batch].set()
+
+    history = fit(model(), Backwards(), epochs=1).history
+
+    assert curve("loss") == [0, 1, 2, 3]
+    assert last("loss") == history["loss"][-1]
+
+
+@pytest.mark.parametrize("times", [3, pytest.param(30, marks=pytest.mark.soak)])
+def test_a_plain_fit_is_always_in_order_and_ends_on_keras_own_value(times):
+    for number in range(times):
+        history = fit(model(), OtelMLCallback(trial=number), batch_size=1, epochs=10).history
+
+        points = [point for point in table("metrics", "loss") if point["trial"] == str(number)]
+        assert [point["step"] for point in points] == list(range(80))
+        assert [point["value"] for point in points][7::8] == history["loss"]
+
+
+@pytest.mark.parametrize("shared", [True, False])
+@pytest.mark.parametrize("kind", keras_job.KINDS)
+def test_fit_in_a_loop_makes_one_rising_curve(kind, shared):
+    line, callback, losses = keras_job.KINDS[kind](), OtelMLCallback(), []
+    for _ in range(3):
+        callback = callback if shared else OtelMLCallback()
+        losses += fit(line, callback, epochs=1).history["loss"]
+        line.evaluate(X, Y, callbacks=[callback], verbose=0)
+
+    assert story() == ("finished", 3, 11)
+    assert curve("loss") == curve("time/step") == list(range(12))
+    assert values("loss")[3::4] == losses
+    assert curve("test_loss") == [3, 7, 11] and not spans("checkpoint.restore")
+
+
+def test_jax_counts_steps_that_run_together_and_data_of_unknown_length():
+    frameworks.python(frameworks.JOBS / "keras_on_jax.py", env={"KERAS_BACKEND": "jax"})
+
+    def drawn(trial, name):
+        return [point["step"] for point in table("curves", name) if point["trial"] == trial]
+
+    assert drawn("together", "loss") == drawn("together", "time/step") == [2, 3, 6, 7]
+    assert drawn("unknown", "loss") == drawn("unknown", "time/step") == list(range(8))
+    for trial in ("together", "unknown"):
+        assert drawn(trial, "val_loss") == drawn(trial, "test_loss") == [3, 7]
+
+
+def test_a_new_callback_with_other_params_starts_another_trial_for_the_same_model():
+    line = model()
+    for rate in (1, 2):
+        fit(line, OtelMLCallback(params={"rate": rate}), epochs=1)
+    line.evaluate(X, Y, callbacks=[OtelMLCallback()], verbose=0)
+
+    assert len(table("trials")) == 2
+    (evaluation,) = table("metrics", "test_loss")
+    assert evaluation["trial"] == max(table("metrics", "loss"), key=lambda p: p["time"])["trial"]
+
+
+def test_what_later_callbacks_add_to_an_epochs_logs_is_recorded():
+    halve = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
+    history = fit(model(), OtelMLCallback(), halve).history
+
+    assert (curve("learning_rate"), values("learning_rate")) == ([3, 7], history["learning_rate"])
+
+
+def test_an_epochs_mean_is_last_when_train_step_gives_each_batchs_own_loss():
+    class EachBatch(keras.Sequential):
+        def train_step(self, data):
+            return super().train_step(data) | {"loss": 100.0}
+
+    history = fit(model(EachBatch), OtelMLCallback()).history
+
+    assert last("loss") == history["loss"][-1] != 100
+
+
+def test_training_on_from_the_best_weights_hides_nothing():
+    line, callback = model(), OtelMLCallback()
+    saver = keras.callbacks.ModelCheckpoint("{epoch}.weights.h5", save_weights_only=True)
+    fit(line, callback, saver)
+    line.load_weights("1.weights.h5")
+    fit(line, callback, epochs=1)
+
+    assert curve("loss") == list(range(12))
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, frameworks.pickled])
+def test_a_copy_made_during_training_disturbs_nothing_and_records_later(clone):
+    line, callback, copies = model(), OtelMLCallback(), []
+    fit(line, clone(callback), epochs=1)
+    fit(line, callback, AtBatch(2, lambda: copies.extend(clone([callback, line]))), epochs=1)
+    fit(line, copies[0], epochs=1)
+
+    assert story() == ("finished", 3, 11) and curve("loss") == list(range(12))
+    assert "save" not in vars(copies[1])
 
 
 def test_backup_and_restore_continues_the_steps():
@@ -83,7 +186,7 @@ def test_compiling_again_keeps_the_trial_and_one_rising_curve(again, last):
     line.evaluate(X, Y, callbacks=[callback], verbose=0)
 
     assert story() == ("finished", 2, last)
-    assert sorted(curve("loss")) == list(range(last + 1))
+    assert curve("loss") == list(range(last + 1))
     assert curve("test_loss") == [7, last] and not spans("checkpoint.restore")
 
 
@@ -113,7 +216,7 @@ def test_a_backup_takes_the_same_model_back_to_its_step():
         fit(line, callback, backup, AtBatch(6, frameworks.interrupt))
     fit(line, callback, keras.callbacks.BackupAndRestore("backup"))
 
-    assert story() == ("finished", 2, 7) and sorted(curve("loss")) == list(range(8))
+    assert story() == ("finished", 2, 7) and curve("loss") == list(range(8))
 
 
 @pytest.mark.parametrize(
@@ -137,7 +240,7 @@ def test_a_fit_that_raises_ends_at_once_and_later_loops_are_recorded(action, kin
     assert (curve("test_loss"), values("test_loss")) == ([5], [loss])
 
     fit(line, callback, epochs=1)
-    assert story() == ("finished", 2, 9) and sorted(curve("loss")) == list(range(10))
+    assert story() == ("finished", 2, 9) and curve("loss") == list(range(10))
 
 
 def test_results_that_are_still_being_read_when_fit_raises_are_kept():

@@ -1,18 +1,35 @@
+import copy
 import os
 import pickle
 
+import lightning
 import optuna
 import pytest
 import pytorch_lightning
 import torch
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.tuner import Tuner
 
 import otel_ml
 from otel_ml.integrations.lightning import OtelMLCallback
 from support import frameworks, free_port
 from support.frameworks import curve, only_trial, spans, steps, story, table, values
 from support.jobs.lightning_job import Model, loader, trainer
+
+
+class Older(pytorch_lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.inner = Model().layer
+
+    def training_step(self, batch, index):
+        self.log("index", index)
+        self.logger.experiment.add_image("meant for TensorBoard", batch)
+        return self.inner(batch).sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
 
 
 def test_one_line_records_a_fit_and_leaves_the_trainer_as_it_was():
@@ -39,6 +56,110 @@ def test_one_line_records_a_fit_and_leaves_the_trainer_as_it_was():
     assert path.startswith("logs/lightning_logs/version_0")
     assert [type(logger) for logger in job.loggers] == [CSVLogger]
     assert "save_checkpoint" not in vars(job) and "start" not in vars(job.profiler)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("package", [lightning.pytorch, pytorch_lightning])
+def test_monitors_that_need_a_logger_work_without_one_in_any_order(package, order):
+    monitors = package.callbacks.LearningRateMonitor("step"), package.callbacks.DeviceStatsMonitor()
+    job = trainer(*[*monitors, OtelMLCallback()][::order], package=package)
+    job.fit(Model() if package is lightning.pytorch else Older(), loader())
+
+    assert curve("lr-SGD") == list(range(8)) and len(set(values("lr-SGD"))) == 1
+    assert curve("DeviceStatsMonitor.on_train_batch_end/cpu_percent") == list(range(8))
+    assert job.loggers == [] and os.listdir("checkpoints")
+
+
+def test_a_monitor_still_needs_a_logger_without_the_callback():
+    with pytest.raises(Exception, match="logger=False"):
+        trainer(lightning.pytorch.callbacks.DeviceStatsMonitor()).fit(Model(), loader())
+
+
+def test_what_an_earlier_callback_logs_as_it_starts_is_recorded():
+    def note(job, _):
+        job.logger.log_hyperparams({"noted": True})
+        job.logger.log_metrics({"size": 3}, step=0)
+
+    trainer(LambdaCallback(on_train_start=note), OtelMLCallback()).fit(Model(), loader())
+
+    assert only_trial()["params"]["noted"] and values("size") == [3]
+
+
+def test_hparams_that_a_logger_would_refuse_do_not_end_a_job_that_has_none():
+    class Data(lightning.LightningDataModule):
+        def __init__(self, lr="not the model's"):
+            super().__init__()
+            self.save_hyperparameters()
+
+        def train_dataloader(self):
+            return loader()
+
+    trainer(LearningRateMonitor(), OtelMLCallback()).fit(Model(), datamodule=Data())
+
+    assert story() == ("finished", 1, 7)
+
+
+def test_a_tuners_own_steps_are_left_out_and_the_rate_that_it_found_is_recorded():
+    job, model = trainer(OtelMLCallback()), Model()
+    Tuner(job).lr_find(model, loader(40), num_training=20, early_stop_threshold=None)
+    model.losses.clear()
+    job.fit(model, loader(40))
+
+    assert story() == ("finished", 1, 39) and values("train/loss") == model.losses
+    assert only_trial()["params"]["lr"] == model.hparams.lr != 0.01
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, frameworks.pickled])
+def test_a_copy_made_during_training_disturbs_nothing_and_records_later(clone):
+    callback, model, copies = OtelMLCallback(), Model(), []
+
+    def copy_all(job, *_):
+        # Lightning's own Trainer cannot be copied with an iterator of its data.
+        copies[:] = clone([callback, job.loggers, job.profiler])
+
+    trainer(callback, LambdaCallback(on_train_batch_end=copy_all)).fit(model, loader())
+    callback, loggers, profiler = copies
+    trainer(callback, logger=loggers, profiler=profiler).fit(model, loader())
+
+    assert story() == ("finished", 2, 15)
+    assert steps("train/loss") == steps("time/step") == list(range(16))
+
+
+def test_a_loaded_checkpoint_stays_the_models_step_until_it_trains():
+    saver, model = ModelCheckpoint("ckpt", "{step}", save_top_k=-1), Model()
+    job = trainer(OtelMLCallback(), saver)
+    job.fit(model, loader())
+    job.test(model, loader(), ckpt_path="ckpt/step=4.ckpt")
+    job.validate(model, loader())
+
+    assert curve("test/loss") == curve("val/loss") == [4]
+
+
+def test_resuming_from_a_checkpoint_of_no_trial_leaves_the_last_trial_alone():
+    trainer(ModelCheckpoint("ckpt", "{step}"), max_epochs=1).fit(Model(), loader())
+    callback = OtelMLCallback()
+    trainer(callback).fit(Model(), loader())
+    trainer(callback).fit(Model(), loader(), ckpt_path="ckpt/step=4.ckpt")
+
+    assert [trial["attempts"] for trial in table("trials")] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    "strategy", ["ddp_fork", pytest.param("ddp_spawn", marks=pytest.mark.soak)]
+)
+def test_a_test_after_a_spawned_fit_joins_its_trial_at_its_step(strategy):
+    script = frameworks.JOBS / "lightning_spawned.py"
+    frameworks.python(script, strategy, "arguments", env={"MASTER_PORT": str(free_port())})
+
+    assert story() == ("finished", 1, 3) and only_trial()["ranks"] == 2
+    assert (curve("train/loss"), curve("test/loss")) == ([0, 1, 2, 3], [4])
+
+
+def test_ranks_that_inherit_one_context_do_not_repeat_its_curves():
+    script = frameworks.JOBS / "lightning_spawned.py"
+    frameworks.python(script, "ddp_fork", "context", env={"MASTER_PORT": str(free_port())})
+
+    assert (steps("train/loss"), steps("test/loss")) == ([0, 1, 2, 3], [4])
 
 
 def test_timers_cover_every_step_however_seldom_it_logs_or_steps():
@@ -191,19 +312,6 @@ def test_a_context_of_the_users_own_stays_open():
 
 
 def test_the_older_package_name_works_too():
-    class Older(pytorch_lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.inner = Model().layer
-
-        def training_step(self, batch, index):
-            self.log("index", index)
-            self.logger.experiment.add_image("meant for TensorBoard", batch)
-            return self.inner(batch).sum()
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters())
-
     trainer(OtelMLCallback(), package=pytorch_lightning, max_epochs=1).fit(Older(), loader())
 
     assert values("index") == [0, 1, 2, 3]

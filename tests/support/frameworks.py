@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -58,6 +59,15 @@ def steps(name, rank=0):
 def curve(name):
     """The steps that are drawn."""
     return [point["step"] for point in table("curves", name)]
+
+
+def last(name):
+    (row,) = table("summary", name)
+    return row["last"]
+
+
+def pickled(thing):
+    return pickle.loads(pickle.dumps(thing))
 
 
 def story():

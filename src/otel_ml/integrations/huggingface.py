@@ -82,7 +82,10 @@ class OtelMLCallback(TrainerCallback):  # type: ignore[misc]
         if state.is_world_process_zero:  # The others are given the same values.
             if alone:
                 self._begin(args, state, parts, trains=False)
-            self._report(logs or {}, state)
+            values = dict(logs or {})
+            if "train_runtime" in values:  # The Trainer's printer removes this, if it comes first.
+                values.setdefault("total_flos", state.total_flos)
+            self._report(values, state)
         if alone:
             self._loop.end()
         self._open_pause(state, control)

@@ -38,7 +38,7 @@ class OtelMLCallback(Callback):  # type: ignore[misc]
 
     def __init__(self, ctx: "otel_ml.MetricsContext | None" = None, **options: Any) -> None:
         self._loop = Loop(ctx, options)
-        self._global_step = 0
+        self._global_step = 0  # When steps were last counted.
         self._loaded_step: int | None = None  # Of the checkpoint that this call has loaded.
 
     def state_dict(self) -> dict[str, Any]:
@@ -73,6 +73,7 @@ class OtelMLCallback(Callback):  # type: ignore[misc]
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
         if trainer.global_step != self._global_step or not module.automatic_optimization:
+            self._global_step = trainer.global_step
             self._loop.progress.advance_to(_logged_step(trainer) + 1)
             # The step goes on until the next fetch: logging is where a GPU is waited for.
             self._loop.report_clock(_logged_step(trainer), then="step")
@@ -99,6 +100,14 @@ class OtelMLCallback(Callback):  # type: ignore[misc]
         self._loop.close_span("test")
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        if self._loop.is_training:
+            progress = self._loop.progress
+            # The optimizer has stepped, but an error came before `on_train_batch_end` did.
+            if trainer.global_step != self._global_step:
+                progress.advance_to(progress.steps_done - progress.offset + 1)
+            # A monitor has logged for the step that was cut off. The next `fit` does that step.
+            if progress.highest_step == progress.steps_done:
+                progress.highest_step -= 1
         self._loop.end(exception)
 
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:
@@ -138,6 +147,7 @@ class OtelMLCallback(Callback):  # type: ignore[misc]
             ranks=Ranks(trainer.global_rank, trainer.world_size, gather, strategy.broadcast),
         )
         if fitting:
+            self._global_step = trainer.global_step
             loop.progress.start_training(_logged_step(trainer), first_step=0)
         elif self._loaded_step:
             loop.progress.loaded_step = self._loaded_step + loop.progress.offset

@@ -11,10 +11,35 @@ X = np.linspace(0, 1, 16, dtype="float32").reshape(8, 2)
 Y = X.sum(axis=1)
 
 
-def model(**options):
-    made = keras.Sequential([keras.Input([2]), keras.layers.Dense(1)], name="line")
-    made.compile(keras.optimizers.SGD(0.125), "mse", metrics=["mae"], **options)
+def model(kind=keras.Sequential, optimizer=None, **options):
+    made = kind([keras.Input([2]), keras.layers.Dense(1)], name="line")
+    made.compile(optimizer or keras.optimizers.SGD(0.125), "mse", metrics=["mae"], **options)
     return made
+
+
+class StepsTwice(keras.Sequential):
+    def train_step(self, data):
+        super().train_step(data)
+        return super().train_step(data)
+
+
+class NeverSteps(keras.Sequential):
+    """Like a GAN, whose optimizers are not the one that Keras knows of."""
+
+    def train_step(self, data):
+        return self.test_step(data)
+
+
+# Models whose optimizers count something other than batches.
+KINDS = {
+    "plain": model,
+    "accumulating": lambda: model(optimizer=keras.optimizers.SGD(gradient_accumulation_steps=3)),
+    "overflowing": lambda: model(
+        optimizer=keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), 2.0**127)
+    ),
+    "twice": lambda: model(StepsTwice),
+    "never": lambda: model(NeverSteps),
+}
 
 
 def fit(model, *callbacks, **options):
