@@ -85,6 +85,22 @@ def test_fit_in_a_loop_makes_one_rising_curve(kind, shared):
     assert curve("test_loss") == [3, 7, 11] and not spans("checkpoint.restore")
 
 
+@pytest.mark.parametrize("unit", ["epoch", "train_batch"])
+def test_a_loop_of_the_users_own_may_have_only_epochs_or_only_batches(unit):
+    line, losses = model(), []
+    callbacks = keras.callbacks.CallbackList([OtelMLCallback()], model=line)
+    for _ in range(2):
+        callbacks.on_train_begin()
+        for number in range(3):
+            getattr(callbacks, f"on_{unit}_begin")(number)
+            losses.append(line.train_on_batch(X, Y, return_dict=True))
+            getattr(callbacks, f"on_{unit}_end")(number, losses[-1])
+        callbacks.on_train_end()
+
+    assert curve("loss") == list(range(6))
+    assert values("loss") == [logs["loss"] for logs in losses]
+
+
 def test_jax_counts_steps_that_run_together_and_data_of_unknown_length():
     frameworks.python(frameworks.JOBS / "keras_on_jax.py", env={"KERAS_BACKEND": "jax"})
 

@@ -15,7 +15,7 @@ import otel_ml
 from otel_ml.integrations.lightning import OtelMLCallback
 from support import frameworks, free_port
 from support.frameworks import curve, only_trial, spans, steps, story, table, values
-from support.jobs.lightning_job import Model, loader, trainer
+from support.jobs.lightning_job import Copier, Model, loader, trainer
 
 
 class Older(pytorch_lightning.LightningModule):
@@ -110,16 +110,13 @@ def test_a_tuners_own_steps_are_left_out_and_the_rate_that_it_found_is_recorded(
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, frameworks.pickled])
-def test_a_copy_made_during_training_disturbs_nothing_and_records_later(clone):
-    callback, model, copies = OtelMLCallback(), Model(), []
-
-    def copy_all(job, *_):
-        # Lightning's own Trainer cannot be copied with an iterator of its data.
-        copies[:] = clone([callback, job.loggers, job.profiler])
-
-    trainer(callback, LambdaCallback(on_train_batch_end=copy_all)).fit(model, loader())
-    callback, loggers, profiler = copies
-    trainer(callback, logger=loggers, profiler=profiler).fit(model, loader())
+def test_a_copy_of_the_trainer_made_during_training_disturbs_nothing_and_records_later(clone):
+    copier, model = Copier(clone), Model()
+    trainer(clone(OtelMLCallback()), copier).fit(model, loader())
+    copied = copier.copy
+    trainer(copied.callbacks[0], logger=copied.loggers, profiler=copied.profiler).fit(
+        model, loader()
+    )
 
     assert story() == ("finished", 2, 15)
     assert steps("train/loss") == steps("time/step") == list(range(16))

@@ -22,6 +22,7 @@ class Fit:
         self._epoch: int | None = None
         self._first = 0  # The step of this epoch's batch 0.
         self._begun = self._done = -1  # The latest step that has begun, and that has results.
+        self._has_batches = False
         self._results = InOrder(self._report_batch)
         self._reported: dict[str, Any] = {}  # At the latest step.
         self._epoch_logs: Mapping[str, Any] = {}
@@ -34,6 +35,8 @@ class Fit:
         self._loop.open_span("epoch", number=epoch)
 
     def begin_batch(self, batch: int) -> None:
+        if self._epoch is None:  # A loop of the user's own need not have epochs.
+            self.begin_epoch(0)
         self._loop.report_clock(self._begun, then="step")
         self._begun = self._step_of(batch)
         self._results.expect(self._begun)
@@ -41,13 +44,18 @@ class Fit:
     def end_batch(self, batch: int, logs: Mapping[str, Any]) -> None:
         self._results.put(dict(logs), self._step_of(batch))
 
-    def end_epoch(self, logs: Mapping[str, Any]) -> None:
+    def end_epoch(self, epoch: int, logs: Mapping[str, Any]) -> None:
+        if self._epoch is None:
+            self.begin_epoch(epoch)
         self._results.flush()
+        if not self._has_batches:  # Nor need it have batches. Then each epoch is a step.
+            self._done, self._reported = self._done + 1, {}
         if self._begun > self._done:  # It began a batch only to find that the data had ended.
             self._loop.reset_clock()
         self._loop.report_clock(self._done, then=None)
         self._begun, self._epoch_logs = self._done, logs
-        self._report_news({"epoch": self._epoch, **logs})
+        self._reported.pop("epoch", None)
+        self._report_news({"epoch": epoch, **logs})
         self._mark(self._done)
         self._loop.close_span("epoch")
 
@@ -89,6 +97,7 @@ class Fit:
 
     def _report_batch(self, values: Mapping[str, Any], step: int) -> None:
         self._loop.report(values, step)
+        self._has_batches = True
         self._done, self._reported = max(self._done, step), dict(values)
 
     def _report_news(self, logs: Mapping[str, Any]) -> None:

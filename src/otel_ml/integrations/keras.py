@@ -60,7 +60,7 @@ class OtelMLCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self._fit:
-            self._fit.end_epoch({} if logs is None else logs)
+            self._fit.end_epoch(epoch, {} if logs is None else logs)
 
     def on_test_begin(self, logs: Any = None) -> None:
         if self._loop.ctx is None:

@@ -48,6 +48,14 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), self.hparams.lr)
 
 
+class Copier(lightning.Callback):
+    def __init__(self, clone):
+        self.clone, self.copy = clone, None
+
+    def on_train_epoch_end(self, trainer, module):
+        self.copy = self.copy or self.clone(trainer)
+
+
 def loader(*rows):
     return torch.utils.data.DataLoader(Rows(*rows), batch_size=2)
 
