@@ -219,6 +219,22 @@ def test_following_takes_up_what_was_imported_and_leaves_old_runs_ended(follow):
     ]
 
 
+def test_following_holds_settings_back_and_takes_patterns(follow):
+    write("logs/job.log", "note=x\n" * 70 + "lr=0.5\nbeta=0.25\n")
+    write("own/job.log", "noise\n" * 70)
+    plain, own = follow("logs"), follow("own", "--pattern", r"s:(?P<step>\d+) t:(?P<tel>\S+)")
+    wait_for(lambda: "Following" in plain.stderr.readline())
+    for step in (1, 2):
+        write("logs/job.log", f"step {step} loss=1\n", "a")
+        write("own/job.log", f"s:{step} t:2\n", "a")
+        wait_for(lambda step=step: sum(map(len, series().values())) == 2 * step)
+
+    stop(plain)
+    stop(own)
+    assert series() == {"loss": [(1, 1), (2, 1)], "tel": [(1, 2), (2, 2)]}
+    assert new_values(do_import("logs")) == 0
+
+
 def test_a_quiet_job_still_has_heartbeats(follow):
     def last_seen():
         return otel_ml.read(ARCHIVE).attempts()["last_seen"].to_pylist()

@@ -51,7 +51,7 @@ def test_what_tensorboardx_writes():
         "depth": 3,
         "opt": "sgd",
     }
-    assert "no scalar: images, histograms or text ('weights', and 1 more)" in remarks(summary)
+    assert "'weights', 'note/text_summary'" in remarks(summary)
 
 
 def test_tensors_are_never_sampled_and_folders_stay_apart():

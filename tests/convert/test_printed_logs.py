@@ -38,7 +38,7 @@ def test_noise_is_left_out_and_the_jobs_own_time_is_kept():
 
     assert series() == {"accuracy": [(1, 0.75), (2, 1)], "loss": [(1, 0.5), (2, 0.25)]}
     assert seconds("loss") == [1, 2]
-    assert "--metric NAME takes one ('num_devices' in line 1, and 1 more)" in said
+    assert "num_devices = 1, size = 5': 'num_devices'" in said
 
 
 def test_metric_picks_names_and_a_later_import_adds_others():

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from otel_ml._convert.importing.importer import Importer
 
 _MAX_TRIALS, _MAX_REMARKS, _MAX_PATHS = 40, 60, 3
+_MAX_REMARK_CHARS = 600
 _POLL_S, _LONGEST_POLL_S = 0.5, 30.0
 _PATIENCE_S = 30.0
 
@@ -44,7 +45,23 @@ def command(
             "--metric",
             "-m",
             metavar="NAME",
-            help="Take only this name or pattern from printed logs; repeat for more.",
+            help="Take only this name or wildcard from printed logs; repeat for more.",
+        ),
+    ] = None,
+    pattern: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="REGEX",
+            help=r"Read printed logs by its named groups, as in 's:(?P<step>\d+) l:(?P<loss>\S+)'; "
+            "repeat for more.",
+        ),
+    ] = None,
+    trial_depth: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=0,
+            help="Make one trial of the event files in and under each folder N levels below PATH.",
         ),
     ] = None,
     send_to: Annotated[
@@ -57,9 +74,12 @@ def command(
     as_json: common.JsonOption = False,
 ) -> None:
     """Read TensorBoard, Tune, Lightning, Keras, Trainer, JSON and printed logs."""
+    from otel_ml._convert.importing.formats.patterns import compile_patterns
     from otel_ml._convert.importing.importer import Importer
+    from otel_ml._convert.importing.options import Options
     from otel_ml._destinations import sync
 
+    patterns = compile_patterns(pattern or ())
     if ":/" in str(path) and not os.path.exists(path):
         raise ConfigError("Only local logs can be imported. Copy them to a folder first.")
     path, archive = Path(os.path.expanduser(path)), settings.directory(directory)
@@ -74,7 +94,8 @@ def command(
         raise ConfigError("prometheus:// serves values for as long as it runs: add --follow.")
     wanted = [name.strip() for names in metric or () for name in names.split(",")]
 
-    importer = Importer(path, archive, experiment, wanted, follow=follow)
+    options = Options(wanted=wanted, patterns=patterns, trial_depth=trial_depth)
+    importer = Importer(path, archive, experiment, options, follow=follow)
     with contextlib.closing(importer):
         if follow:
             print(render.safe(f"Following {path} into {archive}. Ctrl-C stops."), file=sys.stderr)
@@ -152,9 +173,11 @@ def _news(importer: Importer, root: Path, said: set[Any]) -> Iterator[str]:
         if entry.merger.live
     }
     for path in importer.faulty:
-        news[path, None] = f"{_short(path, root)}: {importer.skipped[path]}."
+        news[path, None] = f"{_short(path, root)}: {_cut(importer.skipped[path])}."
     for path, notes in importer.notes.items():
-        news |= {(path, what): f"{_short(path, root)}: {line}." for what, line in notes.items()}
+        news |= {
+            (path, what): f"{_short(path, root)}: {_cut(line)}." for what, line in notes.items()
+        }
     yield from (line for key, line in news.items() if key not in said)
     said.update(news)
 
@@ -230,7 +253,7 @@ def _print_remarks(title: str, remarks: list[tuple[str, str, str]], root: Path) 
     """Each is a path, a kind of remark and its full text. A common kind is cut short."""
     by_kind = collections.defaultdict(list)
     for path, kind, text in remarks:
-        by_kind[kind].append(f"{_short(path, root)}: {text}")
+        by_kind[kind].append(f"{_short(path, root)}: {_cut(text)}")
     lines = []
     for same in by_kind.values():
         lines += same[:_MAX_PATHS]
@@ -240,6 +263,14 @@ def _print_remarks(title: str, remarks: list[tuple[str, str, str]], root: Path) 
         lines[_MAX_REMARKS:] = ["and more; --json lists them all"]
     if lines:
         print(f"\n{title}:", *(render.safe(line) for line in lines), sep="\n  ")
+
+
+def _cut(text: str) -> str:
+    """A remark ends with its list of names, the most frequent first."""
+    if len(text) <= _MAX_REMARK_CHARS:
+        return text
+    kept = text[:_MAX_REMARK_CHARS].rpartition(", ")[0] or text[:_MAX_REMARK_CHARS]
+    return f"{kept}, and more; --json lists them all"
 
 
 def _short(path: str, root: Path) -> str:

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from otel_ml._base.text import natural
-from otel_ml._convert.importing import sidecars
+from otel_ml._convert.importing import sidecars, wandb_folders
+from otel_ml._convert.importing.formats.protocol import TrialPlace
 from otel_ml._convert.importing.formats.registry import FORMATS, format_of
 from otel_ml._format import layout
 
@@ -26,6 +27,8 @@ class LogGroup:
     repeats_history: bool
     files: list[str] = field(default_factory=list)
     sidecars: list[str] = field(default_factory=list)
+    subfolders: dict[str, str] = field(default_factory=dict)  # Of the files below its folder.
+    depth_that_joins: int | None = None  # Set if it may be part of a run in a folder above.
 
 
 def default_experiment(path: Path) -> str:
@@ -35,26 +38,32 @@ def default_experiment(path: Path) -> str:
     return (path.parent if is_file else path).name or "imported"
 
 
-def discover(path: Path, archive: Path, skip: Skip) -> list[LogGroup]:
+def discover(path: Path, archive: Path, skip: Skip, trial_depth: int | None) -> list[LogGroup]:
     """`skip` is told of each file or folder that is left out, and why."""
     root = os.path.abspath(path)
     if os.path.isdir(root):
         folders = list(_walk(root, os.path.realpath(archive), skip))
     elif os.path.isfile(root):
+        if wandb_folders.is_history(root):
+            skip(root, wandb_folders.NOT_READ)
+            return []
         root, only = os.path.split(root)
         beside = [name for name in sidecars.NAMES if os.path.isfile(os.path.join(root, name))]
-        return _groups(root, [(root, [only], beside)])
+        return _groups(root, [(root, [only], beside)], None)
     else:
         return []
     found = []
     for folder, names in folders:
         logs = [name for name in names if _is_log(os.path.join(folder, name), name, skip)]
         found.append((folder, logs, [name for name in names if name in sidecars.NAMES]))
-    return _groups(root, found)
+    return _groups(root, found, trial_depth)
 
 
 def _is_log(path: str, name: str, skip: Skip) -> bool:
     if name in sidecars.NAMES:
+        return False
+    if why := wandb_folders.why_ignored(path):
+        skip(path, why)
         return False
     if not any(each.claims(name) for each in FORMATS):
         is_workbook = name.lower().endswith((".xlsx", ".xls", ".ods"))
@@ -78,7 +87,9 @@ def _is_otlp(path: str, name: str) -> bool:
         return False
 
 
-def _groups(root: str, folders: list[tuple[str, list[str], list[str]]]) -> list[LogGroup]:
+def _groups(
+    root: str, folders: list[tuple[str, list[str], list[str]]], trial_depth: int | None
+) -> list[LogGroup]:
     """Each of `folders` is a path, the names of its logs and the names of its sidecars."""
     groups: dict[str, LogGroup] = {}
     for folder, names, sidecar_names in folders:
@@ -87,6 +98,14 @@ def _groups(root: str, folders: list[tuple[str, list[str], list[str]]]) -> list[
         for name in sorted(names, key=lambda n: (n.lower() != formats[n].main_file, natural(n))):
             path = os.path.join(folder, name)
             place = formats[name].place(path, folder_is_trial=folder_is_trial)
+            subfolder = ""
+            if trial_depth is not None and formats[name].has_subfolders:
+                steps = Path(folder).relative_to(root).parts
+                home, subfolder = (
+                    os.path.join(root, *steps[:trial_depth]),
+                    "/".join(steps[trial_depth:]),
+                )
+                place = TrialPlace(home=home, named_after=home, takes_sidecars=not subfolder)
             if place.home not in groups:
                 groups[place.home] = LogGroup(
                     name=_trial_name(place.named_after, root),
@@ -95,13 +114,29 @@ def _groups(root: str, folders: list[tuple[str, list[str], list[str]]]) -> list[
                 )
             group = groups[place.home]
             group.files.append(path)
+            if subfolder:
+                group.subfolders[path] = subfolder
             if place.takes_sidecars and sidecar_names:
                 group.sidecars = [os.path.join(folder, each) for each in sidecar_names]
     for home, group in groups.items():
         # The file at home is the final one, and the others are copies made on the way.
         if group.repeats_history:
             group.files.sort(key=lambda file: (file == home, natural(file)))
+    if trial_depth is None:
+        _mark_nested(root, groups)
     return list(groups.values())
+
+
+def _mark_nested(root: str, groups: dict[str, LogGroup]) -> None:
+    """`add_scalars` and `add_hparams` write to folders inside their run's."""
+    runs = {
+        Path(home)
+        for home, group in groups.items()
+        if any(format_of(os.path.basename(file)).has_subfolders for file in group.files)
+    }
+    for folder in runs:
+        if outer := next((above for above in folder.parents if above in runs), None):
+            groups[str(folder)].depth_that_joins = len(outer.relative_to(root).parts)
 
 
 def _trial_name(path: str, root: str) -> str:

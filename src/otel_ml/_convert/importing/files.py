@@ -4,7 +4,6 @@ import gzip
 import io
 import os
 import zlib
-from collections.abc import Sequence
 from typing import IO
 
 from otel_ml._base import limits
@@ -12,6 +11,7 @@ from otel_ml._convert.importing.formats import registry
 from otel_ml._convert.importing.formats.open_log import OpenLog
 from otel_ml._convert.importing.formats.protocol import LogReader
 from otel_ml._convert.importing.lines import Lines
+from otel_ml._convert.importing.options import Options
 from otel_ml._convert.importing.points import EMPTY, NotALog, ParsedFile, Unreadable
 
 _ANCHOR_BYTES = 4096
@@ -20,8 +20,8 @@ _ANCHOR_BYTES = 4096
 class LogFile:
     """`named` is for a file that the user pointed at: it gets the benefit of the doubt."""
 
-    def __init__(self, path: str, wanted: Sequence[str] = (), *, named: bool = False) -> None:
-        self.path, self._wanted, self._named = path, wanted, named
+    def __init__(self, path: str, options: Options, *, named: bool, subfolder: str) -> None:
+        self.path, self._options, self._named, self._subfolder = path, options, named, subfolder
         self._anchor: tuple[int, bytes] | None = None
         self._reader: LogReader | None = None
         self._start_over()
@@ -48,7 +48,8 @@ class LogFile:
             size=file.seek(0, os.SEEK_END),
             final=final,
             named=self._named,
-            wanted=self._wanted,
+            options=self._options,
+            subfolder=self._subfolder,
             parsed=self._parsed,
             lines=self._lines,
         )

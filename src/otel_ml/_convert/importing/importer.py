@@ -1,22 +1,25 @@
 """One `otel-ml import`: passes over a tree, each adding what the archive lacks."""
 
 import collections
+import dataclasses
 import itertools
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from otel_ml._base import limits
-from otel_ml._convert.importing import discovery, sidecars
+from otel_ml._convert.importing import discovery, sidecars, wandb_folders
 from otel_ml._convert.importing.discovery import LogGroup
 from otel_ml._convert.importing.files import LogFile
+from otel_ml._convert.importing.formats.printed_logs import PrintedFormat
 from otel_ml._convert.importing.formats.registry import format_of
-from otel_ml._convert.importing.ledger import PART, ImportedTrial, Ledger
+from otel_ml._convert.importing.ledger import PART, READER_VERSION, ImportedTrial, Ledger
 from otel_ml._convert.importing.merging import Log, Merger
-from otel_ml._convert.importing.output import Output
-from otel_ml._convert.importing.points import EMPTY, NotALog, Unreadable
+from otel_ml._convert.importing.options import Options
+from otel_ml._convert.importing.output import Output, digest
+from otel_ml._convert.importing.points import EMPTY, NotALog, ParsedFile, Unreadable
 from otel_ml._model.life_cycle import HEARTBEAT_S
 from otel_ml._model.params import check_name, encodable
 
@@ -45,7 +48,7 @@ class Importer:
         path: Path,
         directory: Path,
         experiment: str | None,
-        wanted: Sequence[str] = (),
+        options: Options | None = None,
         *,
         follow: bool = False,
     ) -> None:
@@ -53,7 +56,9 @@ class Importer:
         self.notes: dict[str, dict[str, str]] = collections.defaultdict(dict)
         self.skipped: dict[str, str] = {}
         self.faulty: set[str] = set()  # Those of `skipped` that look like logs.
-        self._path, self._directory, self._wanted, self._follow = path, directory, wanted, follow
+        self._path, self._directory, self._follow = path, directory, follow
+        self._options = options or Options()
+        self._run_names: set[str] = set()  # Of the files whose parts have names of their own.
         default = discovery.default_experiment(path)
         self._experiment = check_name("experiment", default if experiment is None else experiment)
         # A copy's folder may have any name, so without a name every experiment is searched.
@@ -73,7 +78,8 @@ class Importer:
 
     def run(self, progress: Callable[[int, int], None] = lambda done, total: None) -> None:
         """One pass. Files that have not changed since the last one are not opened."""
-        groups = discovery.discover(self._path, self._directory, self.skipped.__setitem__)
+        depth = self._options.trial_depth
+        groups = discovery.discover(self._path, self._directory, self._skip, depth)
         # Trials are matched first with files that have not moved, then with files that have, and
         # last with files that took another's place.
         homes = {home.split(PART)[0] for home in self._ledger.by_home}
@@ -86,6 +92,7 @@ class Importer:
             self.beat()
         for group in later:
             self._take(group, may_wait=False)
+        self._note_unused_options(groups)
         progress(len(groups), len(groups))
         self._output.flush()
 
@@ -118,10 +125,11 @@ class Importer:
         params = sidecars.params(group.sidecars, self._note) if parts else {}
         for part, logs in parts.items():
             home = encodable(f"{group.home}{PART}{part}" if part else group.home)
-            name = f"{group.name}/{part}" if part and len(parts) > 1 else group.name
             if home not in self.entries:
-                if (trial := self._trial(home, encodable(name), logs, may_wait)) is None:
+                name = encodable(self._name(group, part, is_alone=len(parts) == 1))
+                if (trial := self._trial(home, name, logs, may_wait)) is None:
                     return False
+                trial = self._trial_for_patterns(trial, logs[0])
                 self._ledger.claim(trial)
                 self.entries[home] = TrialResult(Merger(trial, self._output))
             entry = self.entries[home]
@@ -148,11 +156,14 @@ class Importer:
         if group.repeats_history:
             paths.sort(key=lambda path: versions[path][1])
         for path in paths:
-            if why := self._why_redundant(path, group, kinds):
+            if why := self._why_redundant(path, group, kinds) or self._why_joined(path, group):
                 self.skipped[path] = why
                 continue
             named = path == os.path.abspath(self._path)
-            file = self._files.get(path) or LogFile(path, self._wanted, named=named)
+            subfolder = group.subfolders.get(path, "")
+            file = self._files.get(path) or LogFile(
+                path, self._options_for(group), named=named, subfolder=subfolder
+            )
             if live:
                 self._files[path] = file
             try:
@@ -165,14 +176,81 @@ class Importer:
             self.skipped.pop(path, None)
             self.faulty.discard(path)
             kinds[parsed.kind] = None
+            self._note_place(path, group, parsed)
+            is_printed = parsed.kind == PrintedFormat.name
+            patterns = sorted(each.pattern for each in self._options.patterns if is_printed)
             for part, points in parsed.parts.items():
-                parts[part].append(Log(path, points, max(1, versions[path][1])))
+                log = Log(
+                    path=path,
+                    points=points,
+                    written_ns=max(1, versions[path][1]),
+                    subfolder=subfolder,
+                    patterns=digest(patterns) if patterns else "",
+                    is_selection=is_printed and bool(patterns or self._options.wanted),
+                )
+                parts[part].append(log)
         filled = {part: logs for part, logs in parts.items() if any(log.points for log in logs)}
         if not filled:
             for log in itertools.chain.from_iterable(parts.values()):
                 found = "; ".join(log.points.notes.lines().values())
                 self.skipped[log.path] = found or "it holds parameters and no metrics"
         return filled, list(kinds)
+
+    def _skip(self, path: str, why: str) -> None:
+        self.skipped[path] = why
+        if wandb_folders.is_history(path):
+            self.faulty.add(path)
+
+    def _options_for(self, group: LogGroup) -> Options:
+        """A table that an earlier version made one trial of goes on as that trial."""
+        known = self._ledger.by_home.get(encodable(group.home))
+        if known and all(source.reader < READER_VERSION for source in known.sources):
+            return dataclasses.replace(self._options, splits_runs=False)
+        return self._options
+
+    def _name(self, group: LogGroup, part: str, *, is_alone: bool) -> str:
+        if group.home in self._run_names and (self._experiment, part) not in self._ledger.by_name:
+            return part
+        is_plain = not part or (is_alone and group.home not in self._run_names)
+        return group.name if is_plain else f"{group.name}/{part}"
+
+    def _note_place(self, path: str, group: LogGroup, parsed: ParsedFile) -> None:
+        """Remarks on what lies around a file."""
+        if parsed.parts_are_runs:
+            self._run_names.add(group.home)
+        if wandb_folders.why_ignored(path):
+            self._note(path, wandb_folders.ONLY_PRINTED)
+        folder = encodable(os.path.realpath(os.path.dirname(path)))
+        if path in group.subfolders and (own := self._ledger.by_home.get(folder)):
+            self._note(path, "it was imported before as a trial of its own, which stays", own.name)
+        if group.depth_that_joins is not None:
+            self._note(
+                path,
+                "its folder is a trial of its own; to make it part of the run above it, give "
+                f"--trial-depth {group.depth_that_joins} and another --experiment",
+            )
+
+    def _note_unused_options(self, groups: list[LogGroup]) -> None:
+        options, root = self._options, os.path.abspath(self._path)
+        kinds = {kind for entry in self.entries.values() for kind in entry.kinds}
+        if kinds and PrintedFormat.name not in kinds and (options.patterns or options.wanted):
+            option = "--pattern" if options.patterns else "--metric"
+            self._note(root, f"{option} is for printed logs, and none gave a value")
+        formats = (format_of(os.path.basename(group.files[0])) for group in groups)
+        if (
+            groups
+            and options.trial_depth is not None
+            and not any(f.has_subfolders for f in formats)
+        ):
+            self._note(root, "--trial-depth is for event files, and there are none")
+
+    def _why_joined(self, path: str, group: LogGroup) -> str | None:
+        if not self._ledger.by_joined_file:
+            return None
+        trial = self._ledger.by_joined_file.get(encodable(os.path.realpath(path)))
+        if trial and trial.home != encodable(group.home):
+            return f"it is part of the trial {trial.name!r}; give --trial-depth as before"
+        return None
 
     def _why_redundant(self, path: str, group: LogGroup, kinds: dict[str, None]) -> str | None:
         """Why `path` need not be read, given the kinds of log that its group has given so far."""
@@ -194,14 +272,29 @@ class Importer:
         if known and not self._ledger.is_claimed(known):
             if not may_wait or PART in home:
                 return known
-            same = (s.lacking(points) is not None for s in known.sources for points in filled)
+            same = (s.is_start_of(points) for s in known.sources for points in filled)
             return known if any(same) else None
         for points in filled:
             if original := self._ledger.original_of(points, name):
                 place = original.home.split(PART)[0]
                 self._note(logs[0].path, "it was imported before from another place", place)
                 return original
-        experiment = self._experiment
+        return self._new_trial(self._experiment, name, home)
+
+    def _trial_for_patterns(self, trial: ImportedTrial, log: Log) -> ImportedTrial:
+        """A later attempt would leave the first reading's lower steps in the curve."""
+        home = f"{trial.home}{PART}patterns={log.patterns}"
+        other = self._ledger.by_home.get(home)
+        if other is None and log.is_other_reading_of(trial):
+            other = self._new_trial(trial.experiment, trial.name, home)
+        if other is None:
+            return trial
+        what = "it gave other steps or values with another --pattern, or none, so it is a new trial"
+        self._note(log.path, what, f"{other.name!r}; {trial.name!r} stays as it was")
+        self._ledger.claim(trial)
+        return other
+
+    def _new_trial(self, experiment: str, name: str, home: str) -> ImportedTrial:
         name = free = name[-(limits.NAME_CHARS - 8) :]
         number = 1
         while (experiment, free) in self._ledger.by_name:

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from otel_ml._base.errors import ArchiveError
-from otel_ml._convert.importing.points import IGNORED_FOR_RESTARTS, NO_TIME, Points
+from otel_ml._convert.importing import earlier_readers
+from otel_ml._convert.importing.points import IGNORED_FOR_RESTARTS, NO_TIME, ZONE_NS, Points, Series
 from otel_ml._format import layout
 from otel_ml._format.segment import Position
 from otel_ml._model.attempts import Attempt
@@ -25,13 +26,14 @@ from otel_ml._read.files import FileReader
 
 WRITER_PREFIX = "import-"
 PART = "//"  # In a home, between a table's path and the trial within it.
+# Stored with each source, and raised when the same file would give other points. Absent, it is 1.
+READER_VERSION = 2
 
-_ZONE_NS = 900 * 10**9  # A time without a zone moves by a multiple of this when TZ changes.
 _MAX_CANDIDATES = 32
+_MAX_SETTINGS = 500
 
 _Mark = tuple[str, int, str]  # A point's name, step and value.
-_Series = tuple["array[int]", "array[int]", "array[float]"]  # Steps, times and values.
-_NOTHING: _Series = array("q"), array("q"), array("d")
+_NOTHING = Series.empty()
 
 
 @dataclass(eq=False)
@@ -41,10 +43,14 @@ class ImportedFile:
     id: str
     file: str
     process: str
+    reader: int = READER_VERSION
+    patterns: str = ""  # A digest of those that it was read with.
     runs: list["ImportedRun"] = field(default_factory=list)
     blocks: list[Block] = field(default_factory=list)
 
-    def lacking(self, points: Points, *, amend: bool = False) -> Sequence[int] | None:
+    def lacking(
+        self, points: Points, *, amend: bool = False, may_share_nothing: bool = False
+    ) -> Sequence[int] | None:
         """Which of `points` are not here yet, or None if they contradict those that are.
 
         The last row may have been read while half written. With `amend`, one that now differs is
@@ -59,7 +65,7 @@ class ImportedFile:
             while (count := counts.get(name, 0)) < len(steps):
                 counts[name], was = count + 1, values[count]
                 same = step == steps[count] and (value == was or (value != value and was != was))
-                if same and (time_ns == NO_TIME or not (time_ns - times[count]) % _ZONE_NS):
+                if same and (time_ns == NO_TIME or not (time_ns - times[count]) % ZONE_NS):
                     agreed.add(name)
                     break
                 if (name, count) not in last_rows:
@@ -69,26 +75,37 @@ class ImportedFile:
             else:
                 fresh.append(at)
         evidence = held.keys() - IGNORED_FOR_RESTARTS or held.keys()
-        if (held and not agreed & evidence) or (amended and not amend):
+        if (held and not (agreed & evidence or may_share_nothing)) or (amended and not amend):
             return None
         if amended:
             points.restarts.add(amended[0])
             points.notes.add("its last imported row has changed; from there on it is a new attempt")
         return fresh
 
-    def _series(self) -> tuple[dict[str, _Series], set[tuple[str, int]]]:
+    def lacking_as_read_before(self, points: Points) -> Sequence[int] | None:
+        """Like `lacking`, if an earlier version of the readers took the file in."""
+        if self.reader >= READER_VERSION or not points.is_text:
+            return None
+        return earlier_readers.lacking(self._series()[0], points)
+
+    def is_start_of(self, points: Points) -> bool:
+        return self.lacking(points) is not None or self.lacking_as_read_before(points) is not None
+
+    def _series(self) -> tuple[dict[str, Series], set[tuple[str, int]]]:
         """Each metric's points, and the places in them of each run's last row."""
-        held: dict[str, _Series] = {}
+        held: dict[str, Series] = {}
         last_rows = set()
         for block, following in itertools.zip_longest(self.blocks, self.blocks[1:]):
             for name, step, time_ns, value in block.points():
                 if (series := held.get(name)) is None:
-                    series = held[name] = array("q"), array("q"), array("d")
-                series[0].append(step)
-                series[1].append(time_ns)
-                series[2].append(value)
+                    series = held[name] = Series.empty()
+                series.steps.append(step)
+                series.times.append(time_ns)
+                series.values.append(value)
             if following is None or following.subject != block.subject:
-                last_rows |= {(name, len(held[name][0]) - 1) for name in _last_table(block).names}
+                last_rows |= {
+                    (name, len(held[name].steps) - 1) for name in _last_table(block).names
+                }
         return held, last_rows
 
     @property
@@ -172,6 +189,7 @@ class Ledger:
         self.accounts: dict[Path, JournalState] = {}
         self.by_home: dict[str, ImportedTrial] = {}
         self.by_name: dict[tuple[str, str], ImportedTrial] = {}
+        self.by_joined_file: dict[str, ImportedTrial] = {}  # Files below their trial's folder.
         self._unclaimed: dict[Any, dict[ImportedTrial, None]] = collections.defaultdict(dict)
         self._keys: dict[ImportedTrial, list[Any]] = {}
         where = "experiment=*" if experiment is None else layout.folder("experiment", experiment)
@@ -196,13 +214,15 @@ class Ledger:
         """The trial that holds these points from another path, perhaps fewer or more of them."""
         ends = [(points.names[at], points.steps[at], repr(points.values[at])) for at in (0, -1)]
         timed = points.times[0] != NO_TIME
-        for key in ((ends[0], name), (*ends, len(points)), (ends[0], points.times[0]), ends[0]):
+        keys = [(ends[0], name), (*ends, len(points)), (ends[0], points.times[0]), ends[0]]
+        for key in (*keys, (points.names[0], repr(points.values[0]))):
             for trial in itertools.islice(self._unclaimed.get(key, ()), _MAX_CANDIDATES):
                 # Without times, a longer log that begins alike may be a rerun with more epochs.
                 sure = timed or trial.name == name or not os.path.exists(trial.home.split(PART)[0])
                 for source in trial.sources:
                     if source.blocks and (sure or _last_mark(source.blocks[-1]) == ends[1]):
-                        fresh = source.lacking(points)
+                        if (fresh := source.lacking(points)) is None:
+                            fresh = source.lacking_as_read_before(points)
                         if fresh is not None and (sure or not fresh):
                             return trial
         return None
@@ -223,11 +243,14 @@ class Ledger:
                         record.origin.experiment, name, said["home"], journal
                     )
                 new = ImportedFile(said["id"], said["file"], said["process"])
+                new.reader, new.patterns = said.get("reader", 1), said.get("patterns", "")
                 trials[name].observe(record, sources.setdefault(new.id, new))
             elif name in trials and record.subject.run in trials[name].runs:
                 trials[name].observe(record)
         for trial in trials.values():
             self.add(trial)
+            for file in (source.file for source in trial.sources if "/" in source.file):
+                self.by_joined_file[os.path.join(trial.home, *file.split("/"))] = trial
             self._keys[trial] = [key for s in trial.sources for key in _keys_of(s, trial.name)]
             for key in self._keys[trial]:
                 self._unclaimed[key][trial] = None
@@ -248,7 +271,12 @@ def _keys_of(source: ImportedFile, trial: str) -> list[Any]:
         return []
     first, last = next(source.blocks[0].points()), _last_mark(source.blocks[-1])
     mark = first.name, first.step, repr(first.value)
-    return [(mark, trial), (mark, last, source.size), (mark, first.time_ns), mark]
+    keys: list[Any] = [(mark, trial), (mark, last, source.size), (mark, first.time_ns), mark]
+    if source.reader < READER_VERSION:
+        # Its first points may be settings, which are no points now.
+        early = itertools.islice(source.blocks[0].points(), _MAX_SETTINGS)
+        keys += dict.fromkeys((point.name, repr(point.value)) for point in early)
+    return keys
 
 
 def _last_table(block: Block) -> Table:

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import IO
 
 from otel_ml._base.text import encoding_of
-from otel_ml._convert.importing.points import NotALog, Notes, Unreadable
+from otel_ml._convert.importing.notes import Notes
+from otel_ml._convert.importing.points import NotALog, Unreadable
 
 MAX_LINE_CHARS = 64 << 20
 _PIECE_BYTES = 1 << 20

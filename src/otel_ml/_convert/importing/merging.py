@@ -1,14 +1,21 @@
 """Brings one trial of the archive up to date with its files."""
 
+import bisect
 import json
 import os
+import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from otel_ml._convert.importing import restarts
 from otel_ml._convert.importing.formats.registry import format_of
-from otel_ml._convert.importing.ledger import ImportedFile, ImportedRun, ImportedTrial
+from otel_ml._convert.importing.ledger import (
+    READER_VERSION,
+    ImportedFile,
+    ImportedRun,
+    ImportedTrial,
+)
 from otel_ml._convert.importing.output import Output, digest
 from otel_ml._convert.importing.points import NO_TIME, Points
 from otel_ml._convert.importing.restarts import PlaceInAttempt, Stretch
@@ -28,10 +35,20 @@ class Log:
     path: str
     points: Points
     written_ns: int
+    subfolder: str = ""
+    patterns: str = ""  # A digest of those that it was read with.
+    is_selection: bool = False  # --metric or --pattern chose its names.
 
     @property
     def name(self) -> str:
-        return encodable(os.path.basename(self.path))
+        return encodable(posixpath.join(self.subfolder, os.path.basename(self.path)))
+
+    def is_other_reading_of(self, trial: ImportedTrial) -> bool:
+        """Whether the trial has this file by other patterns, which gave other steps or values."""
+        sources = [source for source in trial.sources if source.file == self.name]
+        if not sources or any(source.patterns == self.patterns for source in sources):
+            return False
+        return all(s.lacking(self.points, may_share_nothing=True) is None for s in sources)
 
 
 class Merger:
@@ -64,7 +81,7 @@ class Merger:
             # Each checkpoint's state repeats the history of those before it.
             if not format_of(log.name).repeats_history:
                 taken.add(source)
-            if fresh:
+            if fresh and (fresh := self._fill_in(log, source, fresh)):
                 self._add(log, source, fresh, live)
             if live:
                 self._merged[log.path] = log.points, len(log.points), source
@@ -117,7 +134,13 @@ class Merger:
         sources = [source for source in reversed(self.trial.sources) if source not in taken]
         for source in sorted(sources, key=lambda source: source.file != log.name):
             is_own = source.file == log.name
-            fresh = source.lacking(log.points, amend=is_own and by_line)
+            if (fresh := _lacking_as_read_before(log, source)) is not None:
+                return source, fresh
+            # Other options may pick names of which none has been imported yet.
+            is_picked = is_own and source is sources[0] and (log.is_selection or source.patterns)
+            fresh = source.lacking(
+                log.points, amend=is_own and by_line, may_share_nothing=bool(is_picked)
+            )
             if fresh is not None and (is_own or source.blocks):
                 shrunk = not fresh and len(log.points) + len(source.runs) - 1 < source.size
                 if shrunk and not format_of(log.name).repeats_history:
@@ -125,9 +148,26 @@ class Merger:
                 return source, fresh
         if any(source.file == log.name for source in sources):
             log.points.notes.add("it contradicts what was imported, so all of it is a new attempt")
-        return ImportedFile(
-            new_span_id(), log.name, format_of(log.name).writer_of(log.name)[1]
-        ), range(len(log.points))
+        process = format_of(log.name).writer_of(log.name)[1]
+        new = ImportedFile(new_span_id(), log.name, process, patterns=log.patterns)
+        return new, range(len(log.points))
+
+    def _fill_in(self, log: Log, source: ImportedFile, fresh: Sequence[int]) -> Sequence[int]:
+        """Give earlier attempts their part of names that are new. Returns the rest of `fresh`."""
+        points = log.points
+        has_only_grown = 0 < fresh[0] == len(points) - len(fresh)
+        if has_only_grown or len(source.runs) < 2:
+            return fresh
+        stretches = list(restarts.stretches(points, range(len(points)), ()))
+        if len(stretches) < len(source.runs):
+            return fresh
+        for run, stretch in zip(source.runs[:-1], stretches, strict=False):
+            if count := bisect.bisect_right(fresh, stretch.places[-1]):
+                time_ns = _time_near(points, fresh[0]) or run.last_ns
+                self._output.add(self.trial, run, points, fresh[:count], time_ns)
+                self.added += count
+                fresh = fresh[count:]
+        return fresh
 
     def _add(self, log: Log, source: ImportedFile, fresh: Sequence[int], live: bool) -> None:
         points, run = log.points, source.runs[-1] if source.runs else None
@@ -159,8 +199,9 @@ class Merger:
         start_ns = max(start_ns, before.start_ns + 1 if before else 0)
         place = restarts.find_place(self.trial, source, stretch, start_ns)
         place = place or PlaceInAttempt(launch=new_span_id(), rank=0, is_worker=False)
-        about = {"id": source.id, "home": self.trial.home, "file": source.file}
+        about: dict[str, Any] = {"id": source.id, "home": self.trial.home, "file": source.file}
         about |= {"process": source.process, "params": "" if place.is_worker else self._digest}
+        about |= {"reader": source.reader, "patterns": source.patterns}
         info = RunInfo(
             params={} if place.is_worker else self._params,
             attributes={"imported_from": self.trial.home},
@@ -171,6 +212,20 @@ class Merger:
         )
         key = RunKey(self.trial.name, new_span_id(), place.rank)
         return self._output.start(self.trial, source, key, start_ns, info)
+
+
+def _lacking_as_read_before(log: Log, source: ImportedFile) -> Sequence[int] | None:
+    if log.patterns or source.reader >= READER_VERSION:
+        return None
+    exact = source.lacking(log.points)
+    if exact is not None and len(log.points) - len(exact) == source.size:
+        return None
+    if (fresh := source.lacking_as_read_before(log.points)) is not None and not log.is_selection:
+        log.points.notes.add(
+            "an earlier version imported it with other values or steps, and those stay; give "
+            "another --experiment to read it anew"
+        )
+    return fresh
 
 
 def _time_near(points: Points, at: int) -> int | None:

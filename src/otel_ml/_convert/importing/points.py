@@ -3,17 +3,17 @@
 import math
 from array import array
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from otel_ml._base import limits
+from otel_ml._convert.importing.notes import Notes
 from otel_ml._model.params import encodable
 
 NO_TIME = -1
+ZONE_NS = 900 * 10**9  # A time without a zone moves by a multiple of this when TZ changes.
 EMPTY = "it is empty"  # The message for a file that has nothing yet.
 # Loggers write these beside every other metric, whatever its counter, so they prove nothing.
 IGNORED_FOR_RESTARTS = frozenset({"epoch", "Epoch", "EPOCH", "hp_metric"})
-
-_MAX_NOTES = 40
 
 # A metric's name as stored, its last step, what that step counted, and its epoch. A plain tuple,
 # because one is made for every value.
@@ -28,25 +28,16 @@ class NotALog(Unreadable):
     """The file is sound, but something else."""
 
 
-class Notes:
-    """Each kind of remark once, with the first place that it applies to and a count."""
+class Series(NamedTuple):
+    """One metric's stored points."""
 
-    def __init__(self) -> None:
-        self._found: dict[str, tuple[str, int]] = {}
+    steps: "array[int]"
+    times: "array[int]"
+    values: "array[float]"
 
-    def add(self, what: str, where: str = "") -> None:
-        if what not in self._found and len(self._found) >= _MAX_NOTES:
-            what = "more was passed over than is listed here"
-        first, count = self._found.get(what, (where, 0))
-        self._found[what] = first, count + 1
-
-    def lines(self) -> dict[str, str]:
-        """Each remark, and the same with its place."""
-        lines = {}
-        for what, (where, count) in self._found.items():
-            more = f", and {count - 1:,} more" if count > 1 else ""
-            lines[what] = f"{what} ({where}{more})" if where else what
-        return lines
+    @classmethod
+    def empty(cls) -> "Series":
+        return cls(array("q"), array("q"), array("d"))
 
 
 class Points:
@@ -61,6 +52,7 @@ class Points:
         self.params: dict[str, Any] = {}
         self.host = ""
         self.done = self.has_times = False
+        self.is_text = True
         self.notes = notes
         self._last: dict[str, _LastPoint] = {}  # By the name as given.
 
@@ -69,6 +61,10 @@ class Points:
 
     def metrics(self) -> list[str]:
         return [name for name, *_ in self._last.values()]
+
+    def last_step(self, name: str) -> int | None:
+        last = self._last.get(name)
+        return last[1] if last else None
 
     def restart(self) -> None:
         self.restarts.add(len(self.names))
@@ -133,6 +129,7 @@ class ParsedFile:
         self.kind = ""  # The name of its format.
         self.notes = Notes()
         self.parts: dict[str, Points] = {}
+        self.parts_are_runs = False  # Each part has a run's own name, which needs no file's.
 
     def is_empty(self) -> bool:
         return not any(self.parts.values()) and not self.part().params

@@ -34,8 +34,9 @@ def stretches(points: Points, fresh: Sequence[int], held: Collection[str]) -> It
     for find, what in (
         (_unordered, "steps are out of order too often to be restarts, and are kept as written"),
         (_cyclic, "some steps begin again while others go on, so not at a restart"),
+        (_dipping, "some steps go back for one value while others go on, so not at a restart"),
     ):
-        if falls and (names := find(points)):
+        if falls and (names := find(points) & {points.names[at] for at in falls}):
             points.notes.add(what, repr(min(names)))
             falls = {at for at in falls if points.names[at] not in names}
     start = row = 0
@@ -91,6 +92,26 @@ def _cyclic(points: Points) -> set[str]:
             if name not in falls and name not in IGNORED_FOR_RESTARTS:
                 going[name] = step
     return cyclic
+
+
+def _dipping(points: Points) -> set[str]:
+    """The metrics that leave another's steps for one value, as when two counters share a name."""
+    steps = collections.defaultdict(list)
+    for name, step in zip(points.names, points.steps, strict=True):
+        steps[name].append(step)
+    falls = collections.Counter(points.names[at] for at in points.falls)
+    others = [name for name in steps if name not in IGNORED_FOR_RESTARTS]
+    dipping = set()
+    for name in falls:
+        own = steps[name]
+        triples = zip(own, own[1:], own[2:], strict=False)
+        if dip := next(
+            ({before, after} for before, at, after in triples if at < before < after), None
+        ):
+            steadier = (other for other in others if falls[other] < falls[name])
+            if any(dip.issubset(steps[other]) for other in steadier):
+                dipping.add(name)
+    return dipping
 
 
 def clashes(run: ImportedRun, source: ImportedFile, first_steps: Mapping[str, int]) -> bool:

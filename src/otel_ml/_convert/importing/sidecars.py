@@ -11,7 +11,8 @@ import yaml
 
 from otel_ml._base import limits
 from otel_ml._convert.importing.lines import Lines
-from otel_ml._convert.importing.points import Notes, Unreadable
+from otel_ml._convert.importing.notes import Notes
+from otel_ml._convert.importing.points import Unreadable
 from otel_ml._model.params import clean
 
 ERRORS = "error.txt"

@@ -1,20 +1,27 @@
 """JSON lines, and JSON documents that hold a history: `trainer_state.json`, Keras's, a list."""
 
+import collections
 import contextlib
 import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from otel_ml._convert.importing.formats import trainer
+from otel_ml._base.text import decode
+from otel_ml._convert.importing.formats import cells, trainer
+from otel_ml._convert.importing.formats.cells import normal_name
 from otel_ml._convert.importing.formats.open_log import OpenLog
 from otel_ml._convert.importing.formats.protocol import LogFormat, LogReader
-from otel_ml._convert.importing.formats.rows import Rows, like_a_metric
+from otel_ml._convert.importing.formats.rows import STEPS, Rows, like_a_metric
 from otel_ml._convert.importing.lines import is_blank
-from otel_ml._convert.importing.points import NotALog, Notes, ParsedFile, Unreadable
+from otel_ml._convert.importing.notes import Notes
+from otel_ml._convert.importing.points import NotALog, ParsedFile, Unreadable
 from otel_ml._model.nesting import flatten
 
-_MAX_DOCUMENT_CHARS = 256 << 20
+_MAX_DOCUMENT_BYTES = 256 << 20
+_PEEK_BYTES, _LARGE_BYTES = 1 << 20, 8 << 20
+_MAX_BAD_LINES = 1_000
+_KEY = re.compile(r'"([^"\\]{1,100})"\s{0,9}:')
 _SURE_STEPS = ("step", "globalstep", "iteration", "epoch")
 _OPENS_JSON = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|$))')
 _BETWEEN = re.compile(r"[\s,]*")
@@ -22,15 +29,17 @@ _LAST_COMMA = re.compile(r",(\s{0,200}[]}])")
 _DECODER = json.JSONDecoder(strict=False)
 
 
-def _parse(line: str) -> Any:
+def _parse(line: str, decoder: json.JSONDecoder = _DECODER) -> Any:
     """The object or list that `line` is, or None."""
     line, value = line.strip().removesuffix(","), None
+    if not line.startswith(("{", "[")):
+        return None
     try:
-        value = _DECODER.decode(line)
+        value = decoder.decode(line)
     except (ValueError, RecursionError):
         with contextlib.suppress(ValueError, RecursionError):
-            value = _DECODER.decode(_LAST_COMMA.sub(r"\1", line))
-    return value if isinstance(value, dict | list) else None
+            value = decoder.decode(_LAST_COMMA.sub(r"\1", line))
+    return value
 
 
 class JsonFormat(LogFormat):
@@ -38,13 +47,26 @@ class JsonFormat(LogFormat):
     extensions = (".json", ".jsonl", ".ndjson")
 
     def reader_for(self, log: OpenLog) -> LogReader | None:
-        lines, has_extension = log.filled_head, self.claims(log.file_name)
+        has_extension = self.claims(log.file_name)
+        if has_extension and not log.named and log.size > _LARGE_BYTES:
+            _refuse_unless_it_begins_like_a_log(log)
+        lines = log.filled_head
         objects = sum(line[:1] == "{" and _parse(line) is not None for line in lines)
         if has_extension and not objects and _opens_document(lines[0]):
+            if log.size > _MAX_DOCUMENT_BYTES:
+                limit = _MAX_DOCUMENT_BYTES >> 20
+                raise Unreadable(f"it is over {limit} MiB; write it as JSON lines")
             return JsonDocumentReader(log.parsed)
         if has_extension or 2 * objects > len(lines):
             return JsonLinesReader(log.parsed)
         return None
+
+
+def _refuse_unless_it_begins_like_a_log(log: OpenLog) -> None:
+    log.file.seek(0)
+    keys = set(_KEY.findall(decode(log.file.read(_PEEK_BYTES), errors="replace")))
+    if not any(normal_name(key) in STEPS or like_a_metric(key) for key in keys):
+        raise NotALog("its first MiB has no step, epoch or loss; name the file itself to import it")
 
 
 def _opens_document(line: str) -> bool:
@@ -55,6 +77,7 @@ class JsonLinesReader(LogReader):
     def __init__(self, parsed: ParsedFile) -> None:
         self._parsed = parsed
         self._records = _JsonRecords(parsed)
+        self._bad_lines = 0
 
     def read(self, log: OpenLog) -> int | None:
         for number, line in log.new_lines():
@@ -62,6 +85,11 @@ class JsonLinesReader(LogReader):
             # Data sets come as JSON lines too, and are large.
             if number % 1000 == 0 and not log.named:
                 self._records.refuse_data_set()
+                if self._bad_lines >= _MAX_BAD_LINES and not self._records.count:
+                    raise Unreadable(
+                        f"its first {self._bad_lines:,} lines are not JSON; name the file itself "
+                        "to read the rest"
+                    )
         # A whole value needs no line end to be complete. Its line end is counted when it comes.
         if _parse(log.lines.rest) is not None:
             self._line(log.lines.take_rest(), log.lines.number)
@@ -76,10 +104,11 @@ class JsonLinesReader(LogReader):
             self._records.refuse_lone_object()
 
     def _line(self, line: str, number: int) -> None:
-        if (value := _parse(line)) is not None:
+        if (value := _parse(line, self._records.decoder)) is not None:
             self._records.add(value, f"line {number}")
         elif not is_blank(line) and line.strip() not in "[]":
-            self._parsed.notes.add("skipped lines that are not JSON", f"line {number}")
+            self._bad_lines += 1
+            self._parsed.notes.add("skipped lines that are not JSON", f"line {number}", line)
 
 
 class JsonDocumentReader(LogReader):
@@ -90,12 +119,7 @@ class JsonDocumentReader(LogReader):
         self._records = _JsonRecords(parsed)
 
     def read(self, log: OpenLog) -> None:
-        lines, chars = [], 0
-        for _, line in log.new_lines():
-            lines.append(line)
-            if (chars := chars + len(line)) > _MAX_DOCUMENT_CHARS:
-                limit = _MAX_DOCUMENT_CHARS >> 20
-                raise Unreadable(f"it is over {limit} MiB; write it as JSON lines")
+        lines = [line for _, line in log.new_lines()]
         self._document([*lines, log.lines.take_rest()])
 
     def check(self, log: OpenLog) -> None:
@@ -108,7 +132,7 @@ class JsonDocumentReader(LogReader):
         text = _LAST_COMMA.sub(r"\1", text)
         while (gap := _BETWEEN.match(text, at)) and gap.end() < len(text):
             try:
-                value, end = _DECODER.raw_decode(text, gap.end())
+                value, end = self._records.decoder.raw_decode(text, gap.end())
             except (ValueError, RecursionError) as error:
                 if not self._records.count:
                     raise Unreadable(f"it is not valid JSON: {error}") from None
@@ -124,14 +148,26 @@ class _JsonRecords:
     def __init__(self, parsed: ParsedFile) -> None:
         self.count = 0
         self.rows = Rows(parsed)
+        self.decoder = json.JSONDecoder(strict=False, object_pairs_hook=self._object)
         self._parsed = parsed
+        self._repeated: list[str] = []  # Keys of the value that was last decoded.
+
+    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found = dict(pairs)
+        if len(found) < len(pairs):
+            counts = collections.Counter(key for key, _ in pairs)
+            self._repeated += [key for key, count in counts.items() if count > 1]
+        return found
 
     def add(self, value: Any, where: str) -> None:
+        while self._repeated:
+            what = "kept only the last value of keys that an object has twice"
+            self._parsed.notes.add_name(what, where, self._repeated.pop())
         if isinstance(value, dict):
             if (history := trainer.history_in(value, self._parsed)) is not None:
                 value = history
             else:
-                value = _history(value, self._parsed.notes) or value
+                value = _history(value, self._parsed.notes, where) or value
         many = isinstance(value, list)
         for number, record in enumerate(value if many else [value], 1):
             place = f"entry {number}" if many else where
@@ -140,7 +176,9 @@ class _JsonRecords:
                 config = record.pop("config") if isinstance(record.get("config"), dict) else None
                 self.rows.add(flatten(record), place, config=config)
             else:
-                self._parsed.notes.add("skipped JSON values that are not objects", place)
+                self._parsed.notes.add(
+                    "skipped JSON values that are not objects", place, str(record)
+                )
 
     def refuse_lone_object(self) -> None:
         if self.count == 1 and self._parsed.kind == JsonFormat.name:
@@ -154,19 +192,34 @@ class _JsonRecords:
             raise NotALog("it has no step, epoch or loss; name the file itself to import it")
 
 
-def _history(value: dict[str, Any], notes: Notes) -> list[Any] | None:
+def _history(value: dict[str, Any], notes: Notes, where: str) -> list[Any] | None:
     """The rows of `{"history": [{...}]}`, or of `{"loss": [...], "val_loss": [...]}`."""
+    rows, beside = None, {}
     if len(value) == 1 or "history" in value:
-        inner = value.get("history", next(iter(value.values())))
+        key = "history" if "history" in value else next(iter(value))
+        inner, others = value[key], {k: v for k, v in value.items() if k != key}
         if isinstance(inner, list) and inner and isinstance(inner[0], dict):
-            return inner
-        if isinstance(inner, dict) and "history" in value:
-            value = inner
-    if value and all(isinstance(column, list) for column in value.values()):
-        if len({len(column) for column in value.values() if column}) > 1:
+            rows, beside = inner, others
+        elif isinstance(inner, dict) and key == "history":
+            value, beside = inner, others
+    if rows is None:
+        columns = {name: column for name, column in value.items() if isinstance(column, list)}
+        if not columns or (len(columns) < len(value) and not _is_history(value, columns)):
+            return None
+        if len({len(column) for column in columns.values() if column}) > 1:
             notes.add("the lists differ in length, so the shorter ones may be at the wrong steps")
-        return _by_row(value)
-    return None
+        rows, beside = _by_row(columns), beside | {k: value[k] for k in value if k not in columns}
+    for name, cell in flatten(beside).items():
+        if cell is not None and (not isinstance(cell, str) or cells.number(cell) is not None):
+            notes.add_name("skipped keys beside the history", where, name)
+    return rows
+
+
+def _is_history(value: dict[str, Any], columns: dict[str, list[Any]]) -> bool:
+    """Whether lists beside single values are the curves, and not one row's per-class results."""
+    singles = {normal_name(name) for name in value if name not in columns}
+    is_row = not singles.isdisjoint(set(STEPS) - {"steps", "epochs"}) or "loss" in singles
+    return not is_row and any("loss" in name.lower() for name in columns)
 
 
 def _by_row(columns: dict[str, list[Any]]) -> list[dict[str, Any]]:

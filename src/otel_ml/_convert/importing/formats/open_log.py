@@ -3,11 +3,12 @@
 import functools
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
 
 from otel_ml._convert.importing.lines import Lines, is_blank
+from otel_ml._convert.importing.options import Options
 from otel_ml._convert.importing.points import EMPTY, ParsedFile, Unreadable
 
 _HEAD_LINES = 60
@@ -22,7 +23,8 @@ class OpenLog:
     size: int
     final: bool  # If not, an unfinished last line or record is left for the next reading.
     named: bool  # The user pointed at this very file, so it gets the benefit of the doubt.
-    wanted: Sequence[str]  # From --metric.
+    options: Options
+    subfolder: str  # Where it lies within its trial's folder, if it is not at the top.
     parsed: ParsedFile
     lines: Lines
 

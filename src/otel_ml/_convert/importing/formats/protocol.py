@@ -36,6 +36,7 @@ class LogFormat(Protocol):
     name: str  # As the summary shows it.
     extensions: tuple[str, ...] = ()  # In lower case, with the dot.
     shares_folder: bool = False  # All such files in a folder are one trial.
+    has_subfolders: bool = False  # One run may write to several folders: see --trial-depth.
     main_file: str = ""  # In lower case. It is read before the other files of its folder.
     repeats_history: bool = False  # Each file holds all that the earlier ones of its trial hold.
     may_end_mid_row: bool = True  # The last row may be half written, and so change later.

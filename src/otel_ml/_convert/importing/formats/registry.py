@@ -30,7 +30,10 @@ def format_of(file_name: str) -> LogFormat:
 
 def reader_for(log: OpenLog) -> LogReader:
     """Also gives `log.parsed` its format's name. Raises Unreadable."""
-    for log_format in FORMATS:
+    by_name = format_of(log.file_name)
+    # Text that looks like a table is still the user's to describe.
+    is_text = by_name is FORMATS[-1] or (log.named and by_name is not FORMATS[0])
+    for log_format in FORMATS[-1:] if log.options.patterns and is_text else FORMATS:
         if reader := log_format.reader_for(log):
             log.parsed.kind = log_format.name
             return reader

@@ -2,12 +2,15 @@
 
 import math
 import re
+from collections.abc import Collection
 from typing import Any
 
+from otel_ml._base import limits
 from otel_ml._convert.importing.formats import cells
 from otel_ml._convert.importing.formats.cells import normal_name
+from otel_ml._convert.importing.formats.row_kinds import RowKinds
 from otel_ml._convert.importing.formats.tune import TuneRows
-from otel_ml._convert.importing.points import ParsedFile, Points
+from otel_ml._convert.importing.points import IGNORED_FOR_RESTARTS, ParsedFile, Points
 
 # As `normal_name` spells them, and in order of preference.
 STEPS = (
@@ -15,13 +18,14 @@ STEPS = (
     *("currentsteps", "iteration", "iter", "epoch", "episode", "round", "timestep"),
     *("totaltimesteps", "timetotaltimesteps", "timesteps", "steps", "epochs", "batch"),
 )
-_TIMES = ("timestamp", "walltime", "time", "datetime", "ts", "asctime", "createdat", "date")
+TIMES = ("timestamp", "walltime", "time", "datetime", "ts", "asctime", "createdat", "date")
 _SPLITS = ("split", "phase", "mode", "stage", "subset", "set", "dataset")
 _TRIALS = ("experiment", "run", "runid", "runname", "trial", "trialid", "fold")
 # These may also change from step to step within one trial.
 _PERHAPS_TRIALS = ("model", "seed", "rank")
+LABELS = (*_SPLITS, *_TRIALS, *_PERHAPS_TRIALS)
 _NAMES = ("metric", "metricname", "tag", "key", "name", "variable")
-_KNOWN = frozenset((*STEPS, *_TIMES, *_SPLITS, *_TRIALS, *_PERHAPS_TRIALS, *_NAMES, "value"))
+_KNOWN = frozenset((*STEPS, *TIMES, *LABELS, *_NAMES, "value"))
 _LIKE_A_METRIC = re.compile(
     r"(?i)loss|accuracy|reward|perplexity|precision|recall"
     r"|(?<![a-z])(acc|auc|f1|ppl|mse|mae|rmse|bleu|wer|m?iou)(?![a-z])"
@@ -49,7 +53,9 @@ def in_split(split: str, name: str) -> str:
 class Rows:
     """Adds flat rows to a parsed file. `strict` is for tables: all rows have a step or none."""
 
-    def __init__(self, parsed: ParsedFile, *, strict: bool = False, part: str = "") -> None:
+    def __init__(
+        self, parsed: ParsedFile, *, strict: bool = False, part: str = "", is_printed: bool = False
+    ) -> None:
         self.axis = ""  # What the last step counted.
         self.has_steps = False
         self.tune = TuneRows(parsed)
@@ -61,11 +67,19 @@ class Rows:
         self._fractional = False
         self._unstepped = 0
         self._numeric: set[str] = set()
+        self._is_printed = is_printed
+        self._kinds: dict[Points, RowKinds] = {}
+        self._moments: dict[Points, tuple[int, dict[str, float]]] = {}  # The last step's values.
 
     def add(
-        self, row: dict[str, Any], where: str, time_ns: int | None = None, config: Any = None
+        self,
+        row: dict[str, Any],
+        where: str,
+        time_ns: int | None = None,
+        config: Any = None,
+        unwanted: Collection[str] = (),
     ) -> None:
-        """Takes `row` apart."""
+        """Takes `row` apart. `unwanted` names are not stored, but count as reports do."""
         known: dict[str, str] = {}  # The keys that have a role, by normal name.
         for key in row:
             if (name := normal_name(key)) in _KNOWN and row[key] is not None and row[key] != "":
@@ -77,11 +91,11 @@ class Rows:
         try:
             step = self._take_step(row, known, epoch)
         except ValueError as error:
-            self._note(str(error), where)
+            self._note(str(error), where, ", ".join(f"{k}={v}" for k, v in list(row.items())[:9]))
             return
         time_ns = self._take_time(row, known, where) or time_ns
         goes_on = step is None or (before is not None and step > before)
-        if (points := self._points(row, {} if tuned else known, goes_on)) is None:
+        if (points := self._points(row, {} if tuned else known, goes_on, where)) is None:
             self._note(f"skipped trials after the first {_MAX_TRIALS:,}", where)
             return
         if tuned:
@@ -93,10 +107,38 @@ class Rows:
             name, value = row.pop(label), row.pop(known["value"])
             row.pop("attempt", None)
             row[name] = value
-        if values := self._values(row, split, where):
-            if self._step is None:
-                self._note("rows without a whole step or epoch are numbered in order, from 0")
-            points.add(values, step, time_ns, self.axis, math.nan if epoch is None else epoch)
+        if not (values := self._values(row, split, where)):
+            return
+        if self._step is None:
+            what = "rows without a whole step or epoch are numbered in order, from 0"
+            self._note(what + ("; --pattern can name the step" if self._is_printed else ""))
+        if step is not None and not unwanted:
+            if (kinds := self._kinds.get(points)) is None:
+                kinds = self._kinds[points] = RowKinds(points)
+            values = kinds.set_apart(values, step, where)
+        if not (self._strict or is_long):
+            step = self._place(points, values, step, where)
+        if unwanted:
+            dropped = {in_split(split, name) for name in unwanted}
+            values = {name: value for name, value in values.items() if name not in dropped}
+        points.add(values, step, time_ns, self.axis, math.nan if epoch is None else epoch)
+
+    def _place(self, points: Points, values: dict[str, float], step: int | None, where: str) -> int:
+        """A row without a step is level with the row before it, unless it repeats a name."""
+        at, level = self._moments.get(points, (step or 0, {}))
+        if step is not None and step != at:
+            self._moments[points] = step, values
+            return step
+        repeated = (values.keys() & level.keys()) - IGNORED_FOR_RESTARTS
+        if step is None and repeated:
+            at, level = min(at + 1, limits.STEP_RANGE[-1]), {}
+        elif self._is_printed:
+            what = "names have several values at one step; --pattern can tell them apart"
+            for name in sorted(repeated):
+                if repr(level[name]) != repr(values[name]):
+                    self._parsed.notes.add_name(what, where, name)
+        self._moments[points] = at, level | values
+        return at
 
     def _take_step(
         self, row: dict[str, Any], known: dict[str, str], epoch: float | None
@@ -107,6 +149,9 @@ class Rows:
             given = row[known[name]]
             # As in "3/10".
             step = cells.step(given.partition("/")[0] if isinstance(given, str) else given)
+            # A Trainer rounds its epoch, so a long run begins with several rows at 0.0.
+            if name == "epoch" and step == 0 == self._step and self._repeats_rounded(given, row):
+                step = None
             if step is not None:
                 del row[known[name]]
                 self.has_steps, self._step, self.axis = True, step, name
@@ -124,8 +169,12 @@ class Rows:
         self._unstepped += 1
         return self._unstepped - 1
 
+    def _repeats_rounded(self, epoch: Any, row: dict[str, Any]) -> bool:
+        level = {name for _, values in self._moments.values() for name in values}
+        return self.axis == "epoch" and str(epoch) == "0.0" and not level.isdisjoint(row)
+
     def _take_time(self, row: dict[str, Any], known: dict[str, str], where: str) -> int | None:
-        for name in _TIMES:
+        for name in TIMES:
             if (key := known.get(name)) is None:
                 continue
             given = row[key]
@@ -144,12 +193,16 @@ class Rows:
                 )
         return None
 
-    def _points(self, row: dict[str, Any], known: dict[str, str], goes_on: bool) -> Points | None:
+    def _points(
+        self, row: dict[str, Any], known: dict[str, str], goes_on: bool, where: str
+    ) -> Points | None:
         self._trial = _take_labels(row, known, _TRIALS) or self._trial
         if more := _take_labels(row, known, _PERHAPS_TRIALS):
             part = f"{self._trial}/{more}" if self._trial else more
             is_same = goes_on and self._parsed.parts and self._part.startswith(self._trial)
-            part = self._part if is_same and part not in self._parsed.parts else part
+            if is_same and part not in self._parsed.parts:
+                self._note("skipped labels that change within a trial", f"{more!r:.60} in {where}")
+                part = self._part
         else:
             part = self._part if self._part.startswith(f"{self._trial}/") else self._trial
         if part not in self._parsed.parts and len(self._parsed.parts) >= _MAX_TRIALS:
@@ -184,8 +237,8 @@ class Rows:
                 place = f"{given!r:.40} in {where}"
                 self._note(f"skipped values of {key!r:.60} that are no numbers", place)
             else:
-                place = f"{key!r:.60} is {given!r:.30} in {where}"
-                self._note("skipped fields that hold text or lists", place)
+                what, shown = "skipped fields that hold text or lists", f"{key!r:.60}"
+                self._parsed.notes.add_name(what, where, key, shown=f"{shown} ({given!r:.30})")
         return values
 
 

@@ -7,18 +7,23 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from otel_ml._convert.importing.formats import cells
+from otel_ml._convert.importing.formats import cells, chart_exports
 from otel_ml._convert.importing.formats.cells import normal_name
 from otel_ml._convert.importing.formats.open_log import OpenLog
 from otel_ml._convert.importing.formats.protocol import LogFormat, LogReader, TrialPlace
 from otel_ml._convert.importing.formats.rows import STEPS, Rows, like_a_metric
 from otel_ml._convert.importing.lines import MAX_LINE_CHARS
+from otel_ml._convert.importing.options import Options
 from otel_ml._convert.importing.points import NotALog, ParsedFile, Unreadable
 
 _SEPARATORS = ",;\t|"
 _ALIGNED = " "
 _PAIR = re.compile(r"=|[^\d]: ?-?\d*\.\d")
 _INDEX = re.compile(r"|Unnamed: 0|index")
+_SUMMARY = re.compile(
+    r"(?i)(?:(?:grand |sub-?)?total(?:s|e)?|sum|summe|gesamt|合计|合計|overall|summary"
+    r"|average|avg|mean|median|min|max|std|stdev|best|count)\.?:?(?: \(.{0,40}\))?"
+)
 
 _Row = tuple[int, list[str]]  # A line number and its cells.
 
@@ -34,7 +39,7 @@ class TableFormat(LogFormat):
 
     def reader_for(self, log: OpenLog) -> LogReader | None:
         has_extension = self.claims(log.file_name)
-        header = _find_header(log.head, lenient=has_extension and log.named)
+        header = _find_header(log.head, has_extension=has_extension, named=log.named)
         if header and (has_extension or not any("=" in line for line in log.head[header.line :])):
             return TableReader(header)
         if has_extension and any(log.head):
@@ -56,7 +61,7 @@ class TableReader(LogReader):
         self._header = header
 
     def read(self, log: OpenLog) -> None:
-        _read([line for _, line in log.new_lines()], self._header, log.parsed)
+        _read([line for _, line in log.new_lines()], self._header, log.parsed, log.options)
 
 
 def _why_no_table(lines: list[str]) -> Unreadable:
@@ -68,25 +73,29 @@ def _why_no_table(lines: list[str]) -> Unreadable:
     return NotALog("no header has a step, epoch or loss above numbers")
 
 
-def _find_header(head: Sequence[str], *, lenient: bool) -> Header | None:
+def _find_header(head: Sequence[str], *, has_extension: bool, named: bool) -> Header | None:
     """The line that names the columns: one with a step, or failing that one above numbers.
 
-    Unless `lenient`, a header without a step must name something like a loss.
+    A header without a step must name something like a loss, unless the user named a `.csv`.
     """
+    lenient = has_extension and named
     ranks: dict[Header, tuple[bool, bool, int, int, str]] = {}
     for separator in _SEPARATORS + _ALIGNED:
         rows = [(at, _split(line, separator)) for at, line in enumerate(head)]
         rows = [(at, row) for at, row in rows if row]
         for place, (at, row) in enumerate(rows):
             names = [cell for cell in row if cell]
-            if 2 * sum(map(_is_number, names)) >= len(names) or any(map(_PAIR.search, names)):
+            stepped = any(normal_name(name) in STEPS for name in names)
+            # Columns may be named after runs, and runs after their settings: `lr=0.1 - loss`.
+            may_have_pairs = has_extension and (stepped or chart_exports.is_export(names))
+            is_printed = not may_have_pairs and any(map(_PAIR.search, names))
+            if is_printed or 2 * sum(map(_is_number, names)) >= len(names):
                 continue
             below = [cells for _, cells in rows[place + 1 : place + 4]]
             if separator == _ALIGNED or len(row) == 1:
                 fits = any(len(r) == len(row) and all(map(_is_number, r)) for r in below[:2])
             else:
                 fits = any(len(r) > 1 and any(map(_is_number, r)) for r in below)
-            stepped = any(normal_name(name) in STEPS for name in names)
             if fits and (stepped or lenient or any(map(like_a_metric, names))):
                 is_delimited = separator != _ALIGNED
                 ranks[Header(at, separator)] = stepped, is_delimited, len(names), at, separator
@@ -95,22 +104,66 @@ def _find_header(head: Sequence[str], *, lenient: bool) -> Header | None:
     return max(ranks, key=ranks.__getitem__, default=None)
 
 
-def _read(text: Sequence[str], header: Header, parsed: ParsedFile) -> None:
-    if any(map(_has_numbers, text[: header.line])):
-        parsed.notes.add("skipped what is above the header", f"line {header.line + 1}")
+def _read(text: Sequence[str], header: Header, parsed: ParsedFile, options: Options) -> None:
+    if above := next(filter(_has_numbers, text[: header.line]), None):
+        parsed.notes.add("skipped what is above the header", f"line {header.line + 1}", above)
     body, separator = text[header.line :], header.separator
     marks: dict[str, str] = {}
     # Unquoted fields between commas cannot hold a decimal comma.
     if separator != "," or any('"' in line for line in body):
         marks = _decimal_marks(_named(body, header, ParsedFile()), separator, parsed)
     rows = Rows(parsed, strict=True)
-    for line, row in _named(body, header, parsed):
+    runs = None
+    if chart_exports.is_export(_split(body[0], separator)):
+        if options.splits_runs:
+            runs = chart_exports.RunColumns(parsed)
+        else:
+            parsed.notes.add(
+                "an earlier version imported its runs as one trial, which stays; give another "
+                "--experiment for a trial per run"
+            )
+    for line, row in _without_totals(_named(body, header, parsed), parsed):
         for name, mark in marks.items():
             given = row.get(name, "")
             if ("," in given or "." in given) and (value := cells.number(given, mark)) is not None:
                 row[name] = value
-        rows.add(row, f"line {line}")
+        (runs or rows).add(row, f"line {line}")
     rows.tune.end_table()
+
+
+def _without_totals(
+    rows: Iterator[tuple[int, Any]], parsed: ParsedFile
+) -> Iterator[tuple[int, Any]]:
+    """Leaves out what a spreadsheet adds below its rows, but no metric or run named `total`."""
+    held: list[tuple[int, Any]] = []
+    labels: collections.Counter[str] = collections.Counter()
+    above: dict[str, str] = {}
+
+    def skip(line: int, row: dict[str, str]) -> None:
+        what = "skipped rows of totals or averages"
+        parsed.notes.add(what, f"line {line}", " ".join(row.values()))
+
+    for line, row in rows:
+        column, label = next(((name, cell) for name, cell in row.items() if cell), ("", ""))
+        if not (above and _SUMMARY.fullmatch(label)):
+            yield from held
+            held, above = [], dict(row)
+            yield line, row
+        elif "total" in label.lower() and not _is_label(above.get(column, "")):
+            skip(line, row)
+        else:
+            held.append((line, row))
+        if _SUMMARY.fullmatch(label):
+            labels[label] += 1
+    for line, row in held:
+        if labels[next(filter(None, row.values()))] == 1:
+            skip(line, row)
+        else:
+            yield line, row
+
+
+def _is_label(cell: str) -> bool:
+    return bool(cell) and not _is_number(cell) and cells.time_ns(cell) is None
 
 
 def _named(body: Sequence[str], header: Header, parsed: ParsedFile) -> Iterator[tuple[int, Any]]:
@@ -124,9 +177,9 @@ def _named(body: Sequence[str], header: Header, parsed: ParsedFile) -> Iterator[
         elif len(row) < len(names) or any(row[len(names) :]):
             if any(map(_is_number, row)):
                 what = f"skipped rows that do not have the header's {len(names)} fields"
-                parsed.notes.add(what, f"{len(row)} in {where}")
+                parsed.notes.add(what, f"{len(row)} in {where}", header.separator.join(row))
             else:
-                parsed.notes.add("skipped lines of text among the rows", where)
+                parsed.notes.add("skipped lines of text among the rows", where, " ".join(row))
         else:
             named = dict(zip(names, row, strict=False))
             if "" in named and any(c for n, c in zip(names, row, strict=False) if not n):
@@ -160,7 +213,7 @@ def _rows(body: Sequence[str], header: Header, parsed: ParsedFile) -> Iterator[_
             elif (failures := failures + 1) > 100:
                 raise Unreadable(f"over 100 lines have unpaired quotes ({where})") from None
             else:
-                parsed.notes.add("skipped rows with an unpaired quote", where)
+                parsed.notes.add("skipped rows with an unpaired quote", where, body[start - 1])
 
 
 def _dialect(separator: str) -> dict[str, Any]:

@@ -33,19 +33,21 @@ _SCALAR_CLASS = 1
 _LAST_S = 9.2e9  # The year 2261, after which nanoseconds overflow.
 _LIKE_A_HEADER = re.compile(rb"(?s)(?=(?!\0{4})....\0{4}(?!\0{4})....)")
 _SEARCH_BYTES = 1 << 16
+_CLOCK = re.compile(r"\d{10}\.\d+")
 _PROCESS = re.compile(r"tfevents\.\d+\.(.+?)(?:\.(\d+)\.\d+)?(?:\.v2)?(?:\.gz)?$")
 
 
 class TensorBoardFormat(LogFormat):
     name = "TensorBoard"
     shares_folder = True
+    has_subfolders = True
     may_end_mid_row = False  # Each record has a checksum.
 
     def claims(self, file_name: str) -> bool:
         return "tfevents" in file_name and not file_name.endswith(".profile-empty")
 
     def reader_for(self, log: OpenLog) -> LogReader | None:
-        return EventReader(log.parsed) if self.claims(log.file_name) else None
+        return EventReader(log.parsed, log.subfolder) if self.claims(log.file_name) else None
 
     def writer_of(self, file_name: str) -> tuple[str, str]:
         if not (match := _PROCESS.search(file_name)):
@@ -57,9 +59,11 @@ class TensorBoardFormat(LogFormat):
 class EventReader(LogReader):
     """Damage costs only the records that it touches."""
 
-    def __init__(self, parsed: ParsedFile) -> None:
+    def __init__(self, parsed: ParsedFile, subfolder: str) -> None:
+        self._subfolder = subfolder
         self._offset = 0
         self._points = parsed.part()
+        self._points.is_text = False
         self._is_scalar: dict[bytes, bool] = {}
 
     def read(self, log: OpenLog) -> int:
@@ -106,7 +110,7 @@ class EventReader(LogReader):
                     number = value.simple_value
                 elif (number := self._tensor_value(tag, value)) is None:
                     continue
-                if (name := tag.decode(errors="backslashreplace")) in values:
+                if (name := self._name(tag.decode(errors="backslashreplace"))) in values:
                     self._points.add(values, event.step, time_ns)
                     values = {}
                 values[name] = number
@@ -117,6 +121,20 @@ class EventReader(LogReader):
             self._points.add(values, event.step, time_ns)
         elif event.session_log.status == event_format.SESSION_START:
             self._points.restart()
+
+    def _name(self, tag: str) -> str:
+        """Folders of one trial may have the same tags, so each puts its own name in."""
+        if not self._subfolder:
+            return tag
+        # `add_hparams` names its folder after the clock, which would differ from trial to trial.
+        if self._points.params and _CLOCK.fullmatch(self._subfolder):
+            return tag if tag.startswith("hparam") else f"hparam/{tag}"
+        # `add_scalars("loss", {"train": ...})` writes `loss` into the folder `loss_train`.
+        if (key := self._subfolder.removeprefix(f"{tag.replace('/', '_')}_")) != self._subfolder:
+            return f"{tag}/{key}"
+        if (key := self._subfolder.removeprefix(f"{tag}/")) != self._subfolder:
+            return f"{tag}/{key}"
+        return f"{self._subfolder}/{tag}"
 
     def _tensor_value(self, tag: bytes, value: Any) -> float | None:
         plugin = value.metadata.plugin_data
@@ -129,8 +147,8 @@ class EventReader(LogReader):
             self._is_scalar[tag] = scalar
         if self._is_scalar.get(tag, True) and (number := _element(value.tensor)) is not None:
             return number
-        where = repr(tag.decode(errors="replace")[:60])
-        self._points.notes.add("skipped what is no scalar: images, histograms or text", where)
+        what = "skipped what is no scalar, such as images, histograms or text"
+        self._points.notes.add_name(what, f"at byte {self._offset}", tag.decode(errors="replace"))
         return None
 
     def _hparams(self, content: bytes) -> None:

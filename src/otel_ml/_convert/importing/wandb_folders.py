@@ -1,0 +1,46 @@
+"""The folders that W&B keeps its runs in. Their histories are in a format that is not read."""
+
+import os
+import re
+
+NOT_READ = (
+    "W&B's own files are not read, so this run was not imported. Export its history or a chart as "
+    "CSV, and import that"
+)
+ONLY_PRINTED = "this is only what a W&B run printed; its history, the .wandb file, is not read"
+_BESIDE = "W&B's own file, with no history; name the file itself to import it"
+_OWN = re.compile(
+    r"(?:files/)?(?:output[\w.-]*\.log|requirements\.txt|wandb-(?!history)[\w.-]+|media/.*)|logs/.*"
+)
+_RUN = re.compile(r"(?:offline-run|run|dryrun)-\d{8}_\d{6}-.+")
+_DEBUG = re.compile(r"debug[\w.-]*\.log")
+
+
+def is_history(path: str) -> bool:
+    return path.endswith(".wandb")
+
+
+def why_ignored(path: str) -> str | None:
+    """The few numbers in what a run printed must not pass for the run."""
+    if is_history(path):
+        return NOT_READ
+    folder, name = os.path.split(path)
+    if os.path.basename(folder) == "wandb" and _DEBUG.fullmatch(name):
+        return _BESIDE
+    parts = path.split(os.sep)
+    for at in range(max(0, len(parts) - 6), len(parts) - 1):
+        if _OWN.fullmatch("/".join(parts[at + 1 :])) and _is_run(os.sep.join(parts[: at + 1])):
+            return _BESIDE
+    return None
+
+
+def _is_run(folder: str) -> bool:
+    parent, name = os.path.split(folder)
+    if os.path.basename(parent) == "wandb" and _RUN.fullmatch(name):
+        return True
+    try:
+        # A run's folder holds a handful of entries, and this one may hold a whole sweep.
+        with os.scandir(folder) as entries:
+            return any(is_history(entry.name) for entry, _ in zip(entries, range(20), strict=False))
+    except OSError:
+        return False
