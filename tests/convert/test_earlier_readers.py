@@ -14,8 +14,12 @@ from support.importing import do_import, new_values, remarks, series, trials, wr
 CASES = {
     "settings and an evaluation": (
         "beta=0.9\nlr=0.5\nloss=3 lr=0.25\nloss=2 lr=0.125\nval_loss=0.75\n",
-        [(0, {"beta": 0.9, "lr": 0.5, "loss": 3}), (1, {"lr": 0.25, "loss": 2})]
-        + [(2, {"lr": 0.125}), (0, {"val_loss": 0.75})],
+        [
+            (0, {"beta": 0.9, "lr": 0.5, "loss": 3}),
+            (1, {"lr": 0.25, "loss": 2}),
+            (2, {"lr": 0.125}),
+            (0, {"val_loss": 0.75}),
+        ],
         "loss=1 lr=0.0625\n",
     ),
     "a setting that stays": (

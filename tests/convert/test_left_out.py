@@ -28,6 +28,7 @@ SETTINGS = {
     "a class": "TrainingArguments(\nadam_beta1=0.9,\nlr=0.5,\nloss_scale=1.5,\n)\n",
     "nested": "lr = 0.5\nmodel = dict(\n    p=0.1,\n    p=0.2,\n    p=0.3,\n    loss=1.0,\n)\n",
     "a model": "lr=0.5\nDropout(p=0.1)\nDropout(p=0.2)\nDropout(p=0.3)\n",
+    "a loss last": "lr=0.5\nz_loss: 0.25\n",
     "by each rank": "lr=0.5\nz_loss=0.1\nseed=1\n" * 4,
 }
 
@@ -58,6 +59,17 @@ def test_settings_are_no_curves_at_a_restart_or_without_steps(settings):
     assert series("plain") == {"loss": [(0, 0.5), (1, 0.25)]}
 
 
+def test_settings_in_mid_training_are_told_from_curves_that_begin_there():
+    lines = ["step 1 loss=3", "step 2 loss=2", "speed=7.5", "decay=0.5", "frozen=3"]
+    write("job.log", "\n".join([*lines, "step 3 loss=1", "speed=8.5", "step 4 loss=0"]))
+
+    do_import("job.log")
+
+    assert series().keys() == {"loss", "speed"}
+    assert series()["speed"] == [(2, 7.5), (3, 8.5)]
+    assert params() == {"decay": 0.5, "frozen": 3}
+
+
 def test_a_job_that_died_before_training_has_no_curves():
     write("job.log", "lr=0.5\ndropout=0.1\nTraceback\n")
 
@@ -72,7 +84,10 @@ def test_a_job_that_died_before_training_has_no_curves():
         ("n=3\nFirst val loss: 9.5\n" + TRAINING, {"val/loss": [(0, 9.5)], **CURVES}),
         ("n=3\nstep=5 score=1.5\nstep=6 score=1.5\n", {"score": [(5, 1.5), (6, 1.5)]}),
         ("step=100\nloss=0.5\nstep=200\nloss=0.25\n", {"loss": [(100, 0.5), (200, 0.25)]}),
-        ("n=3\nEpoch 1\nlr=0.5\nloss: 2\n", {"lr": [(1, 0.5)], "loss": [(1, 2)]}),
+        (
+            "n=3\nEpoch 1\nlr=0.5\nloss: 2\nEpoch 2\nlr=0.5\n",
+            {"lr": [(1, 0.5), (2, 0.5)], "loss": [(1, 2)]},
+        ),
         (TRAINING + "speed=7.5\n", {**CURVES, "speed": [(2, 7.5)]}),
         ("loss=0.5\nloss=0.5\nloss=0.5\n", {"loss": [(0, 0.5), (1, 0.5), (2, 0.5)]}),
     ],
@@ -231,6 +246,7 @@ def test_a_metric_may_be_called_total():
         ("m.jsonl", '{"step":0,"loss":9,"loss":1}\n{"step":1,"loss":1}', ["twice", "'loss'"]),
         ("m.jsonl", '{"loss":1}\nval 0.25\n{"loss":1}', ["not JSON (line 2), as in 'val 0.25'"]),
         ("m.json", '{"history":[{"loss":1},{"loss":1}],"test":{"acc":0.5}}', ["'test/acc'"]),
+        ("m.jsonl", '{"loss":1,"acc":null}\n{"loss":1}', ["null (line 1): 'acc'"]),
         ("m.json", '{"loss":[1,1],"epochs":2,"best":0.5}', ["'epochs', 'best'"]),
     ],
 )

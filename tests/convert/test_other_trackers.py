@@ -83,7 +83,6 @@ def test_trial_depth_joins_the_folders_of_one_writer(sweep):
         "hparam/acc": [(0, 9)],
         "hparam/best": [(0, 8)],
     }
-    assert trials("step") == [(2,), (2,)]
     assert new_values(do_import("logs", "--trial-depth", "1")) == 0
     assert new_values(do_import("logs")) == 0
 

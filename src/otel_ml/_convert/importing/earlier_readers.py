@@ -52,13 +52,12 @@ def _match_series(series: Series, points: Points, places: list[int]) -> _Match:
 
     old = list(map(key, series.values, series.times))
     new = [key(points.values[at], points.times[at]) for at in places]
-    by_value = _match(old, new)
-    if not by_value.spare:
-        return by_value
-    # Steps tell a setting from a curve that keeps the same value.
     steps = [points.steps[at] for at in places]
     by_step = _match([*zip(series.steps, old, strict=True)], [*zip(steps, new, strict=True)])
-    return by_step if by_step.is_sound else by_value
+    by_value = _match(old, new)
+    # Only steps tell a setting from a curve that keeps its value. Steps that moved leave many over.
+    has_moved = len(by_step.spare) > 1 and not by_value.spare
+    return by_step if by_step.is_sound and not has_moved else by_value
 
 
 def _match(old: Sequence[Hashable], new: Sequence[Hashable]) -> _Match:

@@ -9,17 +9,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from otel_ml._base import limits
 from otel_ml._convert.importing import discovery, sidecars, wandb_folders
 from otel_ml._convert.importing.discovery import LogGroup
 from otel_ml._convert.importing.files import LogFile
 from otel_ml._convert.importing.formats.printed_logs import PrintedFormat
 from otel_ml._convert.importing.formats.registry import format_of
-from otel_ml._convert.importing.ledger import PART, READER_VERSION, ImportedTrial, Ledger
+from otel_ml._convert.importing.ledger import PART, READER_VERSION, Ledger
 from otel_ml._convert.importing.merging import Log, Merger
 from otel_ml._convert.importing.options import Options
 from otel_ml._convert.importing.output import Output, digest
 from otel_ml._convert.importing.points import EMPTY, NotALog, ParsedFile, Unreadable
+from otel_ml._convert.importing.trial_finder import TrialFinder
 from otel_ml._model.life_cycle import HEARTBEAT_S
 from otel_ml._model.params import check_name, encodable
 
@@ -64,6 +64,7 @@ class Importer:
         # A copy's folder may have any name, so without a name every experiment is searched.
         self._ledger = Ledger(directory, None if experiment is None else self._experiment)
         self._output = Output(directory, path, self._ledger)
+        self._finder = TrialFinder(self._ledger, self._output, self._experiment, self._note)
         self._versions: dict[str, dict[str, _Version]] = {}
         self._files: dict[str, LogFile] = {}
         self._beat_at = 0.0
@@ -127,9 +128,9 @@ class Importer:
             home = encodable(f"{group.home}{PART}{part}" if part else group.home)
             if home not in self.entries:
                 name = encodable(self._name(group, part, is_alone=len(parts) == 1))
-                if (trial := self._trial(home, name, logs, may_wait)) is None:
+                if (trial := self._finder.find(home, name, logs, may_wait)) is None:
                     return False
-                trial = self._trial_for_patterns(trial, logs[0])
+                trial = self._finder.for_patterns(trial, logs[0])
                 self._ledger.claim(trial)
                 self.entries[home] = TrialResult(Merger(trial, self._output))
             entry = self.entries[home]
@@ -265,44 +266,6 @@ class Importer:
         if log_format.name in kinds or is_awaited:
             return log_format.why_redundant(os.path.basename(path))
         return None
-
-    def _trial(self, home: str, name: str, logs: list[Log], may_wait: bool) -> ImportedTrial | None:
-        filled = [log.points for log in logs if log.points]
-        known = self._ledger.by_home.get(home)
-        if known and not self._ledger.is_claimed(known):
-            if not may_wait or PART in home:
-                return known
-            same = (s.is_start_of(points) for s in known.sources for points in filled)
-            return known if any(same) else None
-        for points in filled:
-            if original := self._ledger.original_of(points, name):
-                place = original.home.split(PART)[0]
-                self._note(logs[0].path, "it was imported before from another place", place)
-                return original
-        return self._new_trial(self._experiment, name, home)
-
-    def _trial_for_patterns(self, trial: ImportedTrial, log: Log) -> ImportedTrial:
-        """A later attempt would leave the first reading's lower steps in the curve."""
-        home = f"{trial.home}{PART}patterns={log.patterns}"
-        other = self._ledger.by_home.get(home)
-        if other is None and log.is_other_reading_of(trial):
-            other = self._new_trial(trial.experiment, trial.name, home)
-        if other is None:
-            return trial
-        what = "it gave other steps or values with another --pattern, or none, so it is a new trial"
-        self._note(log.path, what, f"{other.name!r}; {trial.name!r} stays as it was")
-        self._ledger.claim(trial)
-        return other
-
-    def _new_trial(self, experiment: str, name: str, home: str) -> ImportedTrial:
-        name = free = name[-(limits.NAME_CHARS - 8) :]
-        number = 1
-        while (experiment, free) in self._ledger.by_name:
-            number += 1
-            free = f"{name}-{number}"
-        trial = ImportedTrial(experiment, free, home, self._output.journal_for(experiment))
-        self._ledger.add(trial)
-        return trial
 
     def _note(self, path: str, what: str, where: str = "") -> None:
         self.notes[path][what] = f"{what} ({where})" if where else what

@@ -60,6 +60,11 @@ def number(text: str, decimal: str = ".") -> float | None:
     return float(text) if _PLAIN.fullmatch(text) else _WORDS.get(text.lower())
 
 
+def is_number(text: str) -> bool:
+    """With either decimal mark."""
+    return number(text) is not None or number(text, ",") is not None
+
+
 def as_float(value: Any) -> float | None:
     """The number that a cell or a JSON value is."""
     if isinstance(value, str):

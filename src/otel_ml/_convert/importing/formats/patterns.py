@@ -102,10 +102,13 @@ class PatternReader(LogReader):
             elif self._options.wanted and not self._reports.is_wanted(name):
                 self._reports.leave_name(line, name)
                 unwanted.append(name)
-            elif cells.number(text) is None and cells.number(text, ",") is None:
+            elif not cells.is_number(text):
                 what = f"skipped values of {name!r:.60} that are no numbers"
                 self._parsed.notes.add(what, f"{text!r:.40} in {line.where}", line.text)
             else:
+                # A decimal point elsewhere on the line shows that `12,345` has a thousands mark.
+                if len(cells.decimal_marks(text)) == 2 and re.search(r"\d\.\d", line.body):
+                    text = text.replace(",", "")
                 self._reports.put(row, name, text, line)
         self._reports.add(line, counters, row, unwanted)
 

@@ -56,6 +56,7 @@ _STRAY = re.compile(
     r"(?<![\w./-])[-+$]?\.?\d(?:[^\s,;|'\"()\[\]{}]|,(?=\d)){0,40}"
 )
 _CLOCK = re.compile(r"^[\W\d]{0,20}?(?:[IWEF]\d{4} )?\d\d:\d\d:\d\d(?:[.,]\d+)?")
+_SURE_STEPS = frozenset(STEPS) - {"batch", "epochs", "steps"}
 _LETTER = re.compile(r"[^\W\d]")
 _DIGITS = re.compile(r"[-+]?\d[\d.,]*(?:e[-+]?\d+)?")
 
@@ -123,6 +124,12 @@ class Fields:
         """Its counters' values, a fractional epoch among them. Empty if it has none."""
         given = (p.number for p in self.pairs if p.number and normal_name(p.given) in STEPS)
         return (*self.counters.values(), *given)
+
+    @property
+    def has_step(self) -> bool:
+        """`batch=16` and `epochs=3` count a run's steps only where nothing else does."""
+        names = {normal_name(pair.given) for pair in self.pairs if pair.number} | set(self.counters)
+        return not names.isdisjoint(_SURE_STEPS)
 
     @property
     def has_words(self) -> bool:

@@ -1,6 +1,7 @@
 """Where a printed log's values go, and what is said of those that are left out."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from otel_ml._convert.importing.formats import cells
@@ -18,7 +19,7 @@ class Reports:
     def __init__(self, parsed: ParsedFile, options: Options) -> None:
         self._parsed, self._notes, self._options = parsed, parsed.notes, options
         self._rows: dict[int, Rows] = {}
-        self._heading: dict[str, Any] = {}  # As from "Epoch 3/10" on a line of its own.
+        self.heading: dict[str, Any] = {}  # As from "Epoch 3/10" on a line of its own.
         self._matched: set[str] = set()  # Of the names given with --metric.
         self._forms: set[str] = set()
 
@@ -29,6 +30,13 @@ class Reports:
                 self._notes.add(what, f"line {number}", text)
             elif text:
                 yield Line.of(text, number)
+
+    @contextlib.contextmanager
+    def under(self, heading: dict[str, Any]) -> Iterator[None]:
+        """For a line that was held back, with the heading that it stood under."""
+        now, self.heading = self.heading, heading
+        yield
+        self.heading = now
 
     def is_wanted(self, *spellings: str) -> bool:
         self._matched.update(wanted := self._options.asking_for(*spellings))
@@ -58,17 +66,17 @@ class Reports:
         """`counters` has normal names. Without a `row`, they hold for the lines below."""
         counters = dict(counters)
         # A batch number alone says nothing of how far the run is.
-        if "batch" in counters and ("epoch" in counters or "epoch" in self._heading):
+        if "batch" in counters and ("epoch" in counters or "epoch" in self.heading):
             batch = counters.pop("batch")
             if row:
                 self.leave_numbers(line, [Stray("batch", f"batch {batch}")])
-        if "epoch" in counters or not self._heading.keys() - counters.keys():
-            self._heading = dict(counters) or self._heading
+        if "epoch" in counters or not self.heading.keys() - counters.keys():
+            self.heading = dict(counters) or self.heading
         else:
-            self._heading |= counters
+            self.heading |= counters
         if not unwanted and all(normal_name(name) in STEPS for name in row):
             return
-        carried = self._heading if "epoch" not in row else {}
+        carried = self.heading if "epoch" not in row else {}
         if counters:
             carried = {"epoch": carried["epoch"]} if "epoch" in carried else {}
         # Ranks print out of step with each other, which would look like restarts.

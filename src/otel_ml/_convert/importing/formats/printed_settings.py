@@ -14,6 +14,7 @@ from otel_ml._convert.importing.formats.printed_lines import Fields, Pair, stray
 from otel_ml._convert.importing.formats.printed_reports import Reports
 from otel_ml._convert.importing.formats.rows import like_a_metric
 from otel_ml._convert.importing.points import ParsedFile
+from otel_ml._model import names
 
 _MAX_HELD = 20_000
 _NEAR_LINES = 10
@@ -50,8 +51,7 @@ def lists_settings(fields: Fields) -> bool:
     )
     if not is_list:
         return False
-    has_step = len(fields.position) > ("batch" in fields.counters)
-    return not (has_step and _results(fields))
+    return not (fields.has_step and _results(fields))
 
 
 def is_measurement(fields: Fields, pairs: Sequence[Pair]) -> bool:
@@ -74,11 +74,16 @@ class Settings:
     def __init__(self, parsed: ParsedFile, reports: Reports, report: Callable[[Fields], None]):
         self._parsed, self._reports, self._report = parsed, reports, report
         self._has_begun = False
+        self._has_clear_start = False  # A result has come twice, or with a step.
         self._held: list[Fields] = []
         # For each kind of report: the first held line of it, and the values that it has had.
         self._seen: dict[object, tuple[int, set[object]]] = {}
         self._known: set[str] = set()  # A job that starts again prints its settings again.
         self._last_line = -_NEAR_LINES
+        self._curves: set[str] = set()
+        # Lines in mid-training that may be settings or the start of a curve, by their names.
+        self._unsure: dict[tuple[str, ...], tuple[Fields, dict[str, Any]]] = {}
+        self._last_result = 0
 
     def add(self, fields: Fields) -> None:
         if self._has_begun:
@@ -87,7 +92,10 @@ class Settings:
             self._reports.leave_line(fields.line, fields.rest)
         else:
             self._held.append(fields)
+            if fields.has_step and _results(fields):
+                self._has_clear_start = True
             if (first := self._first_like(fields)) is not None:
+                self._has_clear_start = True
                 self._begin(first)
             elif len(self._held) >= _MAX_HELD:
                 self.pause(final=True)
@@ -110,16 +118,19 @@ class Settings:
         elif final:
             self._keep(held)
             self._held, self._seen = [], {}
+        if final:
+            self._settle_unsure()
 
     def _first_like(self, fields: Fields) -> int | None:
         """The first report of training, if this line shows which one it is."""
         numbers = fields.numbers
         if not numbers or lists_settings(fields):
             return None
-        names, values = zip(*((pair.name, pair.number) for pair in numbers), strict=True)
-        kind: object = names
+        kind: object = tuple(pair.name for pair in numbers)
+        values = tuple(pair.number for pair in numbers)
         if results := _results(fields):
-            kind, value, needed = results[0].name, (fields.position, results[0].number), 2
+            kind = results[0].name, fields.has_step, bool(_NESTED.search(fields.line.body))
+            value, needed = (fields.position, results[0].number), 2
         elif fields.position:
             value, needed = (fields.position, ""), 2
         elif is_measurement(fields, numbers) and not _NESTED.search(fields.line.body):
@@ -144,9 +155,11 @@ class Settings:
         fields = self._held[at]
         if not _results(fields) or lists_settings(fields):
             return False
-        if len(fields.position) > ("batch" in fields.counters) or len(_results(fields)) > 1:
+        if fields.has_step or len(_results(fields)) > 1:
             return True
-        if self._adjoins_setting(at, -1) and self._adjoins_setting(at, 1):
+        neighbours = self._adjoins_setting(at, -1) + self._adjoins_setting(at, 1)
+        is_plain = not (fields.has_words or names.is_held_out(fields.numbers[0].name))
+        if neighbours == 2 or (neighbours and is_plain and self._has_clear_start):
             return False
         is_under_heading = at > 0 and _is_bare_heading(self._held[at - 1])
         return is_under_heading or fields.has_words or not _NESTED.search(fields.line.body)
@@ -197,7 +210,42 @@ class Settings:
             self._keep([fields])
         else:
             self._last_line = -_NEAR_LINES if fields.position else self._last_line
-            self._report(fields)
+            if not self._waits(fields):
+                self._curves.update(pair.name for pair in fields.numbers)
+                self._report(fields)
+
+    def _waits(self, fields: Fields) -> bool:
+        """New names with no step and no result wait to be printed again at a later step."""
+        if not (numbers := fields.numbers):
+            return False
+        if fields.position or any(like_a_metric(pair.given) for pair in numbers):
+            self._last_result = fields.line.number
+            return False
+        kind, heading = tuple(pair.name for pair in numbers), dict(self._reports.heading)
+        if not (heading and self._curves.isdisjoint(kind) and is_measurement(fields, numbers)):
+            return False
+        if (earlier := self._unsure.pop(kind, None)) is not None:
+            first, then = earlier
+            is_copy = then == heading and first.numbers == numbers
+            if not is_copy and [*then.values()] <= [*heading.values()]:
+                with self._reports.under(then):
+                    self._report(first)
+                return False
+            self._keep([first])
+        if len(self._unsure) >= _MAX_HELD:
+            self._settle_unsure()
+        self._unsure[kind] = fields, heading
+        return True
+
+    def _settle_unsure(self) -> None:
+        """What was printed once is a setting if training went on after it, and else a result."""
+        for fields, heading in self._unsure.values():
+            if fields.line.number < self._last_result:
+                self._keep([fields])
+            else:
+                with self._reports.under(heading):
+                    self._report(fields)
+        self._unsure = {}
 
     def _keep(self, lines: Sequence[Fields]) -> None:
         """A name with one value is a parameter. One with several is not, and may be a curve."""
@@ -244,7 +292,9 @@ def _is_parameter(pair: Pair, fields: Fields, is_list: bool) -> bool:
     if is_list and pair.number:
         return True
     value = re.escape(pair.number or pair.other)
-    ends = r"\s*$|[,;|)}\t]|  | \S+[=:]" if is_list or pair.has_equals or pair.number else r"\s*$"
+    ends = (
+        r"\s*$|[,;|)}\t]| [ #]| \S+[=:]" if is_list or pair.has_equals or pair.number else r"\s*$"
+    )
     return bool(re.search(rf"[=:]\s*(['\"]?){value}\1(?:{ends})", fields.line.body))
 
 

@@ -9,7 +9,7 @@ from otel_ml._base import limits
 from otel_ml._convert.importing.formats import cells
 from otel_ml._convert.importing.formats.cells import normal_name
 from otel_ml._convert.importing.formats.row_kinds import RowKinds
-from otel_ml._convert.importing.formats.tune import TuneRows
+from otel_ml._convert.importing.formats.tune import TuneFormat, TuneRows
 from otel_ml._convert.importing.points import IGNORED_FOR_RESTARTS, ParsedFile, Points
 
 # As `normal_name` spells them, and in order of preference.
@@ -231,7 +231,10 @@ class Rows:
             if (value := given if type(given) is float else cells.as_float(given)) is not None:
                 values[in_split(split, key) if split else key] = value
                 self._numeric.add(key)
-            elif given is None or given in ("", "{}", []):
+            elif given is None:
+                if self._parsed.kind != TuneFormat.name or key in self._numeric:
+                    self._parsed.notes.add_name("skipped values that are null", where, key)
+            elif given in ("", "{}", []):
                 continue
             elif key in self._numeric or (isinstance(given, str) and _looks_measured(key, given)):
                 place = f"{given!r:.40} in {where}"

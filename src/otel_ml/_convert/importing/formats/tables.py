@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from otel_ml._convert.importing.formats import cells, chart_exports
-from otel_ml._convert.importing.formats.cells import normal_name
+from otel_ml._convert.importing.formats import cells, chart_exports, totals
+from otel_ml._convert.importing.formats.cells import is_number, normal_name
 from otel_ml._convert.importing.formats.open_log import OpenLog
 from otel_ml._convert.importing.formats.protocol import LogFormat, LogReader, TrialPlace
 from otel_ml._convert.importing.formats.rows import STEPS, Rows, like_a_metric
@@ -20,10 +20,6 @@ _SEPARATORS = ",;\t|"
 _ALIGNED = " "
 _PAIR = re.compile(r"=|[^\d]: ?-?\d*\.\d")
 _INDEX = re.compile(r"|Unnamed: 0|index")
-_SUMMARY = re.compile(
-    r"(?i)(?:(?:grand |sub-?)?total(?:s|e)?|sum|summe|gesamt|合计|合計|overall|summary"
-    r"|average|avg|mean|median|min|max|std|stdev|best|count)\.?:?(?: \(.{0,40}\))?"
-)
 
 _Row = tuple[int, list[str]]  # A line number and its cells.
 
@@ -89,13 +85,13 @@ def _find_header(head: Sequence[str], *, has_extension: bool, named: bool) -> He
             # Columns may be named after runs, and runs after their settings: `lr=0.1 - loss`.
             may_have_pairs = has_extension and (stepped or chart_exports.is_export(names))
             is_printed = not may_have_pairs and any(map(_PAIR.search, names))
-            if is_printed or 2 * sum(map(_is_number, names)) >= len(names):
+            if is_printed or 2 * sum(map(is_number, names)) >= len(names):
                 continue
             below = [cells for _, cells in rows[place + 1 : place + 4]]
             if separator == _ALIGNED or len(row) == 1:
-                fits = any(len(r) == len(row) and all(map(_is_number, r)) for r in below[:2])
+                fits = any(len(r) == len(row) and all(map(is_number, r)) for r in below[:2])
             else:
-                fits = any(len(r) > 1 and any(map(_is_number, r)) for r in below)
+                fits = any(len(r) > 1 and any(map(is_number, r)) for r in below)
             if fits and (stepped or lenient or any(map(like_a_metric, names))):
                 is_delimited = separator != _ALIGNED
                 ranks[Header(at, separator)] = stepped, is_delimited, len(names), at, separator
@@ -122,48 +118,13 @@ def _read(text: Sequence[str], header: Header, parsed: ParsedFile, options: Opti
                 "an earlier version imported its runs as one trial, which stays; give another "
                 "--experiment for a trial per run"
             )
-    for line, row in _without_totals(_named(body, header, parsed), parsed):
+    for line, row in totals.left_out(_named(body, header, parsed), parsed):
         for name, mark in marks.items():
             given = row.get(name, "")
             if ("," in given or "." in given) and (value := cells.number(given, mark)) is not None:
                 row[name] = value
         (runs or rows).add(row, f"line {line}")
     rows.tune.end_table()
-
-
-def _without_totals(
-    rows: Iterator[tuple[int, Any]], parsed: ParsedFile
-) -> Iterator[tuple[int, Any]]:
-    """Leaves out what a spreadsheet adds below its rows, but no metric or run named `total`."""
-    held: list[tuple[int, Any]] = []
-    labels: collections.Counter[str] = collections.Counter()
-    above: dict[str, str] = {}
-
-    def skip(line: int, row: dict[str, str]) -> None:
-        what = "skipped rows of totals or averages"
-        parsed.notes.add(what, f"line {line}", " ".join(row.values()))
-
-    for line, row in rows:
-        column, label = next(((name, cell) for name, cell in row.items() if cell), ("", ""))
-        if not (above and _SUMMARY.fullmatch(label)):
-            yield from held
-            held, above = [], dict(row)
-            yield line, row
-        elif "total" in label.lower() and not _is_label(above.get(column, "")):
-            skip(line, row)
-        else:
-            held.append((line, row))
-        if _SUMMARY.fullmatch(label):
-            labels[label] += 1
-    for line, row in held:
-        if labels[next(filter(None, row.values()))] == 1:
-            skip(line, row)
-        else:
-            yield line, row
-
-
-def _is_label(cell: str) -> bool:
-    return bool(cell) and not _is_number(cell) and cells.time_ns(cell) is None
 
 
 def _named(body: Sequence[str], header: Header, parsed: ParsedFile) -> Iterator[tuple[int, Any]]:
@@ -175,7 +136,7 @@ def _named(body: Sequence[str], header: Header, parsed: ParsedFile) -> Iterator[
         if not names or _is_header_again(row, names):
             names = _column_names(row, parsed)
         elif len(row) < len(names) or any(row[len(names) :]):
-            if any(map(_is_number, row)):
+            if any(map(is_number, row)):
                 what = f"skipped rows that do not have the header's {len(names)} fields"
                 parsed.notes.add(what, f"{len(row)} in {where}", header.separator.join(row))
             else:
@@ -230,17 +191,13 @@ def _split(line: str, separator: str, *, trim: bool = True) -> list[str]:
     return row
 
 
-def _is_number(cell: str) -> bool:
-    return cells.number(cell) is not None or cells.number(cell, ",") is not None
-
-
 def _has_numbers(line: str) -> bool:
-    return any(map(_is_number, re.split(r"[,;\t|]", line)))
+    return any(map(is_number, re.split(r"[,;\t|]", line)))
 
 
 def _is_header_again(row: list[str], names: list[str]) -> bool:
     counter = next((name for name in names if normal_name(name) in STEPS), names[-1])
-    return counter in row and not any(map(_is_number, row))
+    return counter in row and not any(map(is_number, row))
 
 
 def _column_names(row: list[str], parsed: ParsedFile) -> list[str]:

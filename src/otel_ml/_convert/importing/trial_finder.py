@@ -1,0 +1,58 @@
+"""Which trial of the archive a group of logs belongs to."""
+
+from collections.abc import Callable
+
+from otel_ml._base import limits
+from otel_ml._convert.importing.ledger import PART, ImportedTrial, Ledger
+from otel_ml._convert.importing.merging import Log
+from otel_ml._convert.importing.output import Output
+
+
+class TrialFinder:
+    """New trials go into `experiment`. `note` takes a path, a remark and its detail."""
+
+    def __init__(
+        self, ledger: Ledger, output: Output, experiment: str, note: Callable[[str, str, str], None]
+    ) -> None:
+        self._ledger, self._output, self._experiment, self._note = ledger, output, experiment, note
+
+    def find(self, home: str, name: str, logs: list[Log], may_wait: bool) -> ImportedTrial | None:
+        """None if `may_wait`, and the trial at `home` may have moved to another group's files."""
+        filled = [log.points for log in logs if log.points]
+        known = self._ledger.by_home.get(home)
+        if known and not self._ledger.is_claimed(known):
+            if not may_wait or PART in home:
+                return known
+            same = (s.is_start_of(points) for s in known.sources for points in filled)
+            return known if any(same) else None
+        for points in filled:
+            if original := self._ledger.original_of(points, name):
+                place = original.home.split(PART)[0]
+                self._note(logs[0].path, "it was imported before from another place", place)
+                return original
+        return self._new_trial(self._experiment, name, home)
+
+    def for_patterns(self, trial: ImportedTrial, log: Log) -> ImportedTrial:
+        """A later attempt would leave the first reading's lower steps in the curve."""
+        readings = [trial]
+        while known := self._ledger.by_home.get(home := f"{trial.home}{PART}{PART}{len(readings)}"):
+            readings.append(known)
+        readings.sort(key=lambda each: all(s.patterns != log.patterns for s in each.sources))
+        fitting = (each for each in readings if not log.is_other_reading_of(each))
+        other = next(fitting, None) or self._new_trial(trial.experiment, trial.name, home)
+        if other is trial:
+            return trial
+        what = "it gave other steps or values with another --pattern, or none, so it is a new trial"
+        self._note(log.path, what, f"{other.name!r}; {trial.name!r} stays as it was")
+        self._ledger.claim(trial)
+        return other
+
+    def _new_trial(self, experiment: str, name: str, home: str) -> ImportedTrial:
+        name = free = name[-(limits.NAME_CHARS - 8) :]
+        number = 1
+        while (experiment, free) in self._ledger.by_name:
+            number += 1
+            free = f"{name}-{number}"
+        trial = ImportedTrial(experiment, free, home, self._output.journal_for(experiment))
+        self._ledger.add(trial)
+        return trial
