@@ -61,9 +61,9 @@ def test_only_what_came_later_is_added(text, rows, later, is_moved):
 
 def test_a_name_that_was_dropped_is_added():
     import_as_before("logs/job.log", [(1, {"loss": 0.5})])
-    write("logs/job.log", "iter 1: loss 0.5, mfu 2.5%\n")
+    write("logs/job.log", "iter 1: mfu 2.5%, loss 0.5\n")
 
-    do_import("logs")
+    do_import(shutil.move("logs", "moved"))
 
     assert series() == {"loss": [(1, 0.5)], "mfu": [(1, 2.5)]}
 
@@ -80,7 +80,7 @@ def test_a_chart_export_stays_one_trial():
     import_as_before("logs/export.log", [(0, {"a - loss": 1, "a - loss__MIN": 1})])
     write("logs/export.log", "Step,a - loss,a - loss__MIN\n0,1,1\n")
 
-    summary = do_import("logs")
+    summary = do_import(shutil.move("logs", "moved"))
 
     assert new_values(summary) == 0
     assert "for a trial per run" in remarks(summary)

@@ -12,9 +12,10 @@ from pathlib import Path
 from otel_ml._convert.importing import discovery, sidecars, wandb_folders
 from otel_ml._convert.importing.discovery import LogGroup
 from otel_ml._convert.importing.files import LogFile
+from otel_ml._convert.importing.formats import chart_exports
 from otel_ml._convert.importing.formats.printed_logs import PrintedFormat
 from otel_ml._convert.importing.formats.registry import format_of
-from otel_ml._convert.importing.ledger import PART, READER_VERSION, Ledger
+from otel_ml._convert.importing.ledger import PART, Ledger
 from otel_ml._convert.importing.merging import Log, Merger
 from otel_ml._convert.importing.options import Options
 from otel_ml._convert.importing.output import Output, digest
@@ -162,13 +163,8 @@ class Importer:
                 continue
             named = path == os.path.abspath(self._path)
             subfolder = group.subfolders.get(path, "")
-            file = self._files.get(path) or LogFile(
-                path, self._options_for(group), named=named, subfolder=subfolder
-            )
-            if live:
-                self._files[path] = file
             try:
-                parsed = file.read(final=not live)
+                parsed = self._parse(path, subfolder, named=named, live=live)
             except Unreadable as error:
                 self.skipped[path] = str(error)
                 if named or not isinstance(error, NotALog):
@@ -202,12 +198,21 @@ class Importer:
         if wandb_folders.is_history(path):
             self.faulty.add(path)
 
-    def _options_for(self, group: LogGroup) -> Options:
-        """A table that an earlier version made one trial of goes on as that trial."""
-        known = self._ledger.by_home.get(encodable(group.home))
-        if known and all(source.reader < READER_VERSION for source in known.sources):
-            return dataclasses.replace(self._options, splits_runs=False)
-        return self._options
+    def _parse(self, path: str, subfolder: str, *, named: bool, live: bool) -> ParsedFile:
+        file = self._files.get(path) or LogFile(
+            path, self._options, named=named, subfolder=subfolder
+        )
+        if live:
+            self._files[path] = file
+        parsed = file.read(final=not live)
+        # A table that an earlier version made one trial of goes on as that trial.
+        if parsed.parts_are_runs and any(
+            self._ledger.had_early(*first) for first in chart_exports.first_cells(parsed)
+        ):
+            options = dataclasses.replace(self._options, splits_runs=False)
+            self._files[path] = LogFile(path, options, named=named, subfolder=subfolder)
+            return self._files[path].read(final=not live)
+        return parsed
 
     def _name(self, group: LogGroup, part: str, *, is_alone: bool) -> str:
         if group.home in self._run_names and (self._experiment, part) not in self._ledger.by_name:

@@ -210,12 +210,17 @@ class Ledger:
     def is_claimed(self, trial: ImportedTrial) -> bool:
         return trial not in self._keys
 
+    def had_early(self, name: str, value: float) -> bool:
+        """Whether an earlier version of the readers stored this among a file's first values."""
+        return (name, repr(value)) in self._unclaimed
+
     def original_of(self, points: Points, name: str) -> ImportedTrial | None:
         """The trial that holds these points from another path, perhaps fewer or more of them."""
         ends = [(points.names[at], points.steps[at], repr(points.values[at])) for at in (0, -1)]
         timed = points.times[0] != NO_TIME
         keys = [(ends[0], name), (*ends, len(points)), (ends[0], points.times[0]), ends[0]]
-        for key in (*keys, (points.names[0], repr(points.values[0]))):
+        early = zip(points.names[:_MAX_CANDIDATES], map(repr, points.values), strict=False)
+        for key in (*keys, *early):
             for trial in itertools.islice(self._unclaimed.get(key, ()), _MAX_CANDIDATES):
                 # Without times, a longer log that begins alike may be a rerun with more epochs.
                 sure = timed or trial.name == name or not os.path.exists(trial.home.split(PART)[0])
@@ -273,7 +278,7 @@ def _keys_of(source: ImportedFile, trial: str) -> list[Any]:
     mark = first.name, first.step, repr(first.value)
     keys: list[Any] = [(mark, trial), (mark, last, source.size), (mark, first.time_ns), mark]
     if source.reader < READER_VERSION:
-        # Its first points may be settings, which are no points now.
+        # Its first points may be settings, and names that it dropped may come first now.
         early = itertools.islice(source.blocks[0].points(), _MAX_SETTINGS)
         keys += dict.fromkeys((point.name, repr(point.value)) for point in early)
     return keys

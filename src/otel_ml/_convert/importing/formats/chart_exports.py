@@ -17,6 +17,15 @@ def is_export(names: Sequence[str]) -> bool:
     return not bands.isdisjoint(names)
 
 
+def first_cells(parsed: ParsedFile) -> list[tuple[str, float]]:
+    """The first values of each run, with the names of their columns."""
+    return [
+        (f"{run}{_BETWEEN}{name}", value)
+        for run, points in parsed.parts.items()
+        for name, value in zip(points.names[:4], points.values, strict=False)
+    ]
+
+
 class RunColumns:
     """Gives each run its own columns, and those that belong to no run."""
 
