@@ -7,12 +7,13 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from otel_ml._convert.importing.formats import cells
-from otel_ml._convert.importing.formats.cells import normal_name
+from otel_ml._convert.importing.formats import cells, chart_exports, totals
+from otel_ml._convert.importing.formats.cells import is_number, normal_name
 from otel_ml._convert.importing.formats.open_log import OpenLog
 from otel_ml._convert.importing.formats.protocol import LogFormat, LogReader, TrialPlace
 from otel_ml._convert.importing.formats.rows import STEPS, Rows, like_a_metric
 from otel_ml._convert.importing.lines import MAX_LINE_CHARS
+from otel_ml._convert.importing.options import Options
 from otel_ml._convert.importing.points import NotALog, ParsedFile, Unreadable
 
 _SEPARATORS = ",;\t|"
@@ -34,7 +35,7 @@ class TableFormat(LogFormat):
 
     def reader_for(self, log: OpenLog) -> LogReader | None:
         has_extension = self.claims(log.file_name)
-        header = _find_header(log.head, lenient=has_extension and log.named)
+        header = _find_header(log.head, has_extension=has_extension, named=log.named)
         if header and (has_extension or not any("=" in line for line in log.head[header.line :])):
             return TableReader(header)
         if has_extension and any(log.head):
@@ -56,7 +57,7 @@ class TableReader(LogReader):
         self._header = header
 
     def read(self, log: OpenLog) -> None:
-        _read([line for _, line in log.new_lines()], self._header, log.parsed)
+        _read([line for _, line in log.new_lines()], self._header, log.parsed, log.options)
 
 
 def _why_no_table(lines: list[str]) -> Unreadable:
@@ -68,25 +69,29 @@ def _why_no_table(lines: list[str]) -> Unreadable:
     return NotALog("no header has a step, epoch or loss above numbers")
 
 
-def _find_header(head: Sequence[str], *, lenient: bool) -> Header | None:
+def _find_header(head: Sequence[str], *, has_extension: bool, named: bool) -> Header | None:
     """The line that names the columns: one with a step, or failing that one above numbers.
 
-    Unless `lenient`, a header without a step must name something like a loss.
+    A header without a step must name something like a loss, unless the user named a `.csv`.
     """
+    lenient = has_extension and named
     ranks: dict[Header, tuple[bool, bool, int, int, str]] = {}
     for separator in _SEPARATORS + _ALIGNED:
         rows = [(at, _split(line, separator)) for at, line in enumerate(head)]
         rows = [(at, row) for at, row in rows if row]
         for place, (at, row) in enumerate(rows):
             names = [cell for cell in row if cell]
-            if 2 * sum(map(_is_number, names)) >= len(names) or any(map(_PAIR.search, names)):
+            stepped = any(normal_name(name) in STEPS for name in names)
+            # Columns may be named after runs, and runs after their settings: `lr=0.1 - loss`.
+            may_have_pairs = has_extension and (stepped or chart_exports.is_export(names))
+            is_printed = not may_have_pairs and any(map(_PAIR.search, names))
+            if is_printed or 2 * sum(map(is_number, names)) >= len(names):
                 continue
             below = [cells for _, cells in rows[place + 1 : place + 4]]
             if separator == _ALIGNED or len(row) == 1:
-                fits = any(len(r) == len(row) and all(map(_is_number, r)) for r in below[:2])
+                fits = any(len(r) == len(row) and all(map(is_number, r)) for r in below[:2])
             else:
-                fits = any(len(r) > 1 and any(map(_is_number, r)) for r in below)
-            stepped = any(normal_name(name) in STEPS for name in names)
+                fits = any(len(r) > 1 and any(map(is_number, r)) for r in below)
             if fits and (stepped or lenient or any(map(like_a_metric, names))):
                 is_delimited = separator != _ALIGNED
                 ranks[Header(at, separator)] = stepped, is_delimited, len(names), at, separator
@@ -95,21 +100,30 @@ def _find_header(head: Sequence[str], *, lenient: bool) -> Header | None:
     return max(ranks, key=ranks.__getitem__, default=None)
 
 
-def _read(text: Sequence[str], header: Header, parsed: ParsedFile) -> None:
-    if any(map(_has_numbers, text[: header.line])):
-        parsed.notes.add("skipped what is above the header", f"line {header.line + 1}")
+def _read(text: Sequence[str], header: Header, parsed: ParsedFile, options: Options) -> None:
+    if above := next(filter(_has_numbers, text[: header.line]), None):
+        parsed.notes.add("skipped what is above the header", f"line {header.line + 1}", above)
     body, separator = text[header.line :], header.separator
     marks: dict[str, str] = {}
     # Unquoted fields between commas cannot hold a decimal comma.
     if separator != "," or any('"' in line for line in body):
         marks = _decimal_marks(_named(body, header, ParsedFile()), separator, parsed)
     rows = Rows(parsed, strict=True)
-    for line, row in _named(body, header, parsed):
+    runs = None
+    if chart_exports.is_export(_split(body[0], separator)):
+        if options.splits_runs:
+            runs = chart_exports.RunColumns(parsed)
+        else:
+            parsed.notes.add(
+                "an earlier version imported its runs as one trial, which stays; give another "
+                "--experiment for a trial per run"
+            )
+    for line, row in totals.left_out(_named(body, header, parsed), parsed):
         for name, mark in marks.items():
             given = row.get(name, "")
             if ("," in given or "." in given) and (value := cells.number(given, mark)) is not None:
                 row[name] = value
-        rows.add(row, f"line {line}")
+        (runs or rows).add(row, f"line {line}")
     rows.tune.end_table()
 
 
@@ -122,11 +136,11 @@ def _named(body: Sequence[str], header: Header, parsed: ParsedFile) -> Iterator[
         if not names or _is_header_again(row, names):
             names = _column_names(row, parsed)
         elif len(row) < len(names) or any(row[len(names) :]):
-            if any(map(_is_number, row)):
+            if any(map(is_number, row)):
                 what = f"skipped rows that do not have the header's {len(names)} fields"
-                parsed.notes.add(what, f"{len(row)} in {where}")
+                parsed.notes.add(what, f"{len(row)} in {where}", header.separator.join(row))
             else:
-                parsed.notes.add("skipped lines of text among the rows", where)
+                parsed.notes.add("skipped lines of text among the rows", where, " ".join(row))
         else:
             named = dict(zip(names, row, strict=False))
             if "" in named and any(c for n, c in zip(names, row, strict=False) if not n):
@@ -160,7 +174,7 @@ def _rows(body: Sequence[str], header: Header, parsed: ParsedFile) -> Iterator[_
             elif (failures := failures + 1) > 100:
                 raise Unreadable(f"over 100 lines have unpaired quotes ({where})") from None
             else:
-                parsed.notes.add("skipped rows with an unpaired quote", where)
+                parsed.notes.add("skipped rows with an unpaired quote", where, body[start - 1])
 
 
 def _dialect(separator: str) -> dict[str, Any]:
@@ -177,17 +191,13 @@ def _split(line: str, separator: str, *, trim: bool = True) -> list[str]:
     return row
 
 
-def _is_number(cell: str) -> bool:
-    return cells.number(cell) is not None or cells.number(cell, ",") is not None
-
-
 def _has_numbers(line: str) -> bool:
-    return any(map(_is_number, re.split(r"[,;\t|]", line)))
+    return any(map(is_number, re.split(r"[,;\t|]", line)))
 
 
 def _is_header_again(row: list[str], names: list[str]) -> bool:
     counter = next((name for name in names if normal_name(name) in STEPS), names[-1])
-    return counter in row and not any(map(_is_number, row))
+    return counter in row and not any(map(is_number, row))
 
 
 def _column_names(row: list[str], parsed: ParsedFile) -> list[str]:
