@@ -99,3 +99,24 @@ def test_a_worker_that_cannot_see_the_senders_journal_says_how_to_send_its_own(s
 def test_a_pickle_holds_no_destination_and_no_parameter():
     with otel_ml.init(params={"note": "private"}, send_to=[lambda batch: None]) as ctx:
         assert b"private" not in pickle.dumps(ctx)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_workers_small_journal_is_rotated_once_the_sender_has_sent_it(script, receiver, method):
+    child = script(f"""
+        import multiprocessing, random, time, otel_ml
+
+        def work(ctx):
+            for step in range(6000):
+                ctx.report({{f"m{{i}}": random.random() for i in range(10)}}, step=step)
+                time.sleep(0.001)
+
+        if __name__ == "__main__":
+            with otel_ml.init(send_to={receiver.url!r}, max_disk_mb=0.35) as ctx:
+                with multiprocessing.get_context({method!r}).Pool(1) as pool:
+                    pool.apply(work, [ctx])
+    """)
+    assert child.communicate()[1] == ""
+
+    assert otel_ml.read(receiver.folder).metrics().num_rows == 60_000
+    assert otel_ml.read().metrics().num_rows < 60_000

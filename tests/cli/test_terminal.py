@@ -94,3 +94,15 @@ def test_parquet_is_not_written_to_a_terminal(output):
     code, shown = on_terminal("export", "--format", "parquet", "--output", output)
 
     assert (code, "PAR1" in shown) == (2, False)
+
+
+def test_a_warning_in_a_job_cannot_drive_the_terminal(caplog):
+    with pytest.raises(ValueError), otel_ml.init(send_to=[refuse], close_timeout_s=0.5) as ctx:
+        ctx.report({"loss": 1})
+        raise ValueError
+
+    assert "title" in caplog.text and not any(code in caplog.records[-1].message for code in RAW)
+
+
+def refuse(batch):
+    raise ConnectionError(NAME)

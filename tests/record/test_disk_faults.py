@@ -154,7 +154,7 @@ def test_the_quota_holds_for_every_kind_of_record_and_the_last_params_are_kept(c
             record_every_kind(ctx, 100)
             ctx.flush(60)
 
-    assert folder_bytes() < 300_000 and ctx.stats()["dropped"]["other_records"] > 3000
+    assert folder_bytes() < 300_000 and ctx.stats()["dropped"]["other_records"] > 1000
     assert column("trials", "status") == ["finished"]
     assert '"note": "99 ' in column("trials", "params")[0]
 

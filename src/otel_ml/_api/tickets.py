@@ -6,17 +6,19 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from otel_ml._base import process
+from otel_ml._format.layout import Signal
 from otel_ml._model.records import RunKey
 from otel_ml._model.run_info import RunInfo
 from otel_ml._record.run import ActiveRun
 from otel_ml._record.session import Options, Session
 from otel_ml._record.steps import StepCounter
+from otel_ml._ship.follower import Follower
 
 
 class Ticket(TypedDict):
     """Plain data, as it may be saved with a model and must load in any later release.
 
-    It has no destinations, whose addresses may hold passwords: the sender ships for it.
+    The sender ships for it, so it holds the destinations' names and none of their secrets.
     """
 
     options: dict[str, Any]
@@ -27,6 +29,7 @@ class Ticket(TypedDict):
     last_step: int | None
     stop_reason: str | None
     ended: bool
+    followers: list[tuple[str, tuple[Signal, ...], bool]]
 
 
 _SENT_OPTIONS = ("experiment", "close_timeout_s", "queue_size", "max_disk_mb")
@@ -37,14 +40,22 @@ def issue(session: Session, run: ActiveRun) -> Ticket:
     options.update(directory=str(session.options.directory), trace_id=session.writer.trace_id)
     return Ticket(
         options=options,
-        folder=str(session.parent_folder or session.folder),
+        folder=str(session.folder),
         subject=(run.subject.trial, run.subject.run, run.subject.rank),
-        info=run.info.changed(params={}).body(),  # Readers merge a worker's with the sender's.
+        info=run.info.changed(params={}, from_child=True).body(),
         start_ns=run.start_ns,
         last_step=run.steps.last_step,
         stop_reason=run.stop_reason,
         ended=run.ended or session.writer.state in ("closed", "disabled"),
+        followers=_followers_of(session),
     )
+
+
+def _followers_of(session: Session) -> list[tuple[str, tuple[Signal, ...], bool]]:
+    """What must have a worker's segment before it is deleted. With none, nothing is deleted."""
+    takers = [taker.in_child() for taker in session.takers]
+    found = [(t.name, t.signals, t.keeps_history) for t in takers if isinstance(t, Follower)]
+    return found if len(found) == len(takers) else []
 
 
 _sessions: dict[tuple[Path, bool], Session] = {}
@@ -62,6 +73,10 @@ def redeem(ticket: Ticket) -> tuple[Session, ActiveRun]:
         if (session := _sessions.get((folder, ended))) is None:
             options = {**ticket["options"], "directory": Path(ticket["options"]["directory"])}
             session = _sessions[folder, ended] = Session(Options(**options), parent_folder=folder)
+            session.takers += [
+                Follower(name, signals, keeps_history=keeps_history)
+                for name, signals, keeps_history in ticket["followers"]
+            ]
             if ended:
                 session.writer.shut()
         steps = _steps.get(subject)

@@ -6,8 +6,18 @@ import logging
 from collections.abc import Iterator
 
 from otel_ml._base.secrets import scrub
+from otel_ml._base.text import safe
 
 log = logging.getLogger("otel_ml")
+
+
+def _escape_controls(record: logging.LogRecord) -> bool:
+    """Messages quote names, paths and servers' replies, and most end up in a terminal."""
+    record.msg, record.args = safe(record.getMessage(), lines=True), ()
+    return True
+
+
+log.addFilter(_escape_controls)
 
 OVER = "Earlier, and over now: "
 
@@ -76,5 +86,8 @@ class Health:
         try:
             yield
         except Exception as error:
-            kind = type(error).__name__
-            self.fail(f"{stage}:{kind}", f"{stage} failed: {kind}: {error}", bug=error)
+            self.note_bug(stage, error)
+
+    def note_bug(self, stage: str, error: Exception) -> None:
+        kind = type(error).__name__
+        self.fail(f"{stage}:{kind}", f"{stage} failed: {kind}: {error}", bug=error)

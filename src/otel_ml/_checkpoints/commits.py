@@ -12,7 +12,7 @@ from otel_ml._base.errors import CheckpointError
 from otel_ml._base.health import Health, log
 from otel_ml._base.timing import QUIET_WAIT_S
 from otel_ml._checkpoints import beat
-from otel_ml._checkpoints.sharding.notes import Turn
+from otel_ml._checkpoints.sharding.notes import CommitTurn
 from otel_ml._checkpoints.staging import Saved
 from otel_ml._checkpoints.trial import MAX_WAITING, TrialCheckpoints
 from otel_ml._record.run import ActiveRun
@@ -24,7 +24,7 @@ class Commit:
     saved: Saved
     step: int
     metrics: dict[str, float]
-    turn: Turn | None  # If it is sharded.
+    turn: CommitTurn | None  # If it is sharded.
     awaited: bool
     pulse: beat.Beat = field(default_factory=beat.Beat)
     done: threading.Event = field(default_factory=threading.Event)

@@ -14,7 +14,7 @@ from otel_ml._base.errors import ConfigError
 from otel_ml._base.timing import Deadline
 from otel_ml._checkpoints import beat
 from otel_ml._checkpoints.commits import Commit, CommitQueue
-from otel_ml._checkpoints.sharding.notes import Turn
+from otel_ml._checkpoints.sharding.notes import CommitTurn
 from otel_ml._checkpoints.storage import open_storage, prepare_storage
 from otel_ml._checkpoints.store import Checkpoint, Checkpoints
 from otel_ml._checkpoints.trial import TrialCheckpoints
@@ -27,7 +27,7 @@ from otel_ml._record import exits
 from otel_ml._record.extensions import Listener
 from otel_ml._record.run import ActiveRun
 from otel_ml._record.session import Session
-from otel_ml._record.values import whole_step
+from otel_ml._record.steps import whole_step
 
 LOCAL_FOLDER = ".checkpoints"
 
@@ -154,14 +154,14 @@ class CheckpointManager(Listener):
             )
         return self._trials.setdefault(run.subject.run, trial)
 
-    def _next_turn(self, trial: TrialCheckpoints, step: int) -> Turn:
+    def _next_turn(self, trial: TrialCheckpoints, step: int) -> CommitTurn:
         if trial.shards is None:
             self._commits.afterwards(trial.as_rank().announce)
         return trial.as_rank().next_turn(step)
 
     @contextlib.contextmanager
     def _telling_ranks_of_errors(
-        self, trial: TrialCheckpoints, turn: Turn | None
+        self, trial: TrialCheckpoints, turn: CommitTurn | None
     ) -> Iterator[None]:
         try:
             yield

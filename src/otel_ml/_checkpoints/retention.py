@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 
 from otel_ml._checkpoints.manifest import Manifest
-from otel_ml._checkpoints.store import Checkpoints, given_mode, is_like_a_loss
+from otel_ml._checkpoints.store import Checkpoints, given_mode
+from otel_ml._model.names import is_like_a_loss
 
 
 class Retention:
@@ -15,7 +16,7 @@ class Retention:
         said = given_mode(store) or modes.get(store.by or "")
         self._mode = said or store.mode
         # The default takes the highest value for the best, and the name says otherwise.
-        self.is_in_doubt = said is None and is_like_a_loss(store.by)
+        self.is_in_doubt = said is None and is_like_a_loss(store.by or "")
 
     def score(self, manifest: Manifest) -> float:
         return manifest.metrics.get(self.by, math.nan) if self.by else math.nan

@@ -12,15 +12,10 @@ from typing import Literal, cast
 from otel_ml._base.errors import ConfigError
 from otel_ml._base.health import log
 from otel_ml._base.secrets import scrub
-from otel_ml._model.names import words
+from otel_ml._model.names import is_like_a_loss
 from otel_ml._storage import address
 
 Mode = Literal["min", "max"]
-
-_LIKE_A_LOSS = re.compile(
-    r"\w*loss(es)?|err(ors?)?|perplexity|ppl|r?msl?e|mae|s?mape|[wc]er|nll|ce|bce|xent|bp[bcd]"
-    r"|crossentropy|fid|lpips|kld?|cost|regret"
-)
 
 
 class _DefaultMode(str):
@@ -71,7 +66,7 @@ class Checkpoints:
         timeout_s: object = self.rank_timeout_s
         if not (isinstance(timeout_s, numbers.Real) and 0 < float(timeout_s) < math.inf):
             raise ConfigError(f"rank_timeout_s must be seconds above 0, not {timeout_s!r:.60}.")
-        if given_mode(self) == "max" and is_like_a_loss(self.by):
+        if given_mode(self) == "max" and is_like_a_loss(self.by or ""):
             log.warning(
                 'otel_ml: With mode="max", checkpoints with the lowest %r will be ranked last. '
                 'If lower is better, give Checkpoints mode="min".',
@@ -81,10 +76,6 @@ class Checkpoints:
 
 def given_mode(store: Checkpoints) -> Mode | None:
     return None if isinstance(store.mode, _DefaultMode) else store.mode
-
-
-def is_like_a_loss(name: str | None) -> bool:
-    return any(map(_LIKE_A_LOSS.fullmatch, words(name or "")))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from otel_ml._checkpoints import staging
 from otel_ml._checkpoints.beat import Beat
 from otel_ml._checkpoints.manifest import Damaged, Deleted, Manifest
 from otel_ml._checkpoints.retention import Retention
-from otel_ml._checkpoints.sharding.notes import Noticeboard, RankFailure, Turn
+from otel_ml._checkpoints.sharding.notes import CommitTurn, Noticeboard, RankFailure
 from otel_ml._checkpoints.sharding.rank import ShardedRank
 from otel_ml._checkpoints.staging import Saved
 from otel_ml._checkpoints.store import Checkpoint, Checkpoints
@@ -64,7 +64,12 @@ class TrialCheckpoints:
             ) from error
 
     def commit(
-        self, saved: Saved, step: int, metrics: Mapping[str, float], turn: Turn | None, pulse: Beat
+        self,
+        saved: Saved,
+        step: int,
+        metrics: Mapping[str, float],
+        turn: CommitTurn | None,
+        pulse: Beat,
     ) -> None:
         """`turn` is for a sharded checkpoint. Raises CheckpointError."""
         content = Manifest("", step, metrics, time.time_ns(), saved.files, saved.empty_folders)
@@ -127,7 +132,7 @@ class TrialCheckpoints:
         health.warn(message, message)
         health.announce()  # With telemetry disabled there is no recorder to do it.
 
-    def _lead(self, saved: Saved, content: Manifest, turn: Turn | None, pulse: Beat) -> None:
+    def _lead(self, saved: Saved, content: Manifest, turn: CommitTurn | None, pulse: Beat) -> None:
         with self.span("commit", step=content.step, bytes=saved.size) as attributes:
             if self.shards and not turn:
                 self.shards.release()
@@ -153,7 +158,7 @@ class TrialCheckpoints:
                     "checkpoint is safe, and clean-up runs again at the next.",
                 )
 
-    def _follow(self, saved: Saved, content: Manifest, turn: Turn, pulse: Beat) -> None:
+    def _follow(self, saved: Saved, content: Manifest, turn: CommitTurn, pulse: Beat) -> None:
         with self.span("commit", step=content.step, bytes=saved.size) as attributes:
             id = self.as_rank().follow(turn, saved, content, pulse)
             attributes["path"] = self.stored.address(id)

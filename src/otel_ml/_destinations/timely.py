@@ -31,10 +31,10 @@ class _Reply(http.client.HTTPResponse):
         super().__init__(sock, *args, **kwargs)
         # Where pyOpenSSL has been put into urllib3, its socket does not tell its timeout.
         if hasattr(sock, "gettimeout") and (timeout_s := sock.gettimeout()):
-            self.fp = io.BufferedReader(_Reader(sock, self.fp.detach(), timeout_s))
+            self.fp = io.BufferedReader(_DeadlineStream(sock, self.fp.detach(), timeout_s))
 
 
-class _Reader(io.RawIOBase):
+class _DeadlineStream(io.RawIOBase):
     def __init__(self, sock: socket.socket, stream: Any, timeout_s: float) -> None:
         self._sock, self._stream, self._timeout_s = sock, stream, timeout_s
         self._end = time.monotonic() + timeout_s

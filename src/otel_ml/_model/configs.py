@@ -14,7 +14,7 @@ _CONFIG_CLASS = re.compile(r"(?i)(conf(ig(uration)?)?|cfg|args|arguments|setting
 _EXPORTS = ("flag_values_dict", "as_dict", "to_dict")
 
 
-class Unreadable(NamedTuple):
+class UnreadableSetting(NamedTuple):
     """In place of a setting that raised when it was read."""
 
     error: Exception
@@ -76,7 +76,7 @@ def _read(keys: Iterable[Any], get: Callable[[Any], Any]) -> Entries:
         try:
             value = get(key)
         except Exception as error:
-            value = Unreadable(error)
+            value = UnreadableSetting(error)
         yield key, value
 
 

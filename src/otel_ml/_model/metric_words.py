@@ -30,6 +30,7 @@ LOWER = _any_of(
     "s?fid|kid|fvd|fad|lpips|niqe|brisque|frechet|hausdorff|hd 95|chamfer|davies bouldin",
     "(edit|hamming|levenshtein|inception|wasserstein) distance|toxicity|word info(rmation)? lost",
 )
+MAYBE_LOWER = _any_of("[a-z]+loss(es)?|kl|dist(ance)?")
 HIGHER = _any_of(
     "(val|train|test)?acc|accuracy|accuracies|f 1|f ?(beta|measure|score)",
     "precision|recall|sensitivity|specificity",

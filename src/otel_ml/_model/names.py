@@ -49,6 +49,14 @@ def known_mode(name: str) -> str | None:
     return None if metric_words.SETTING.search(about) else _mode_of_measure(text)
 
 
+def is_like_a_loss(name: str) -> bool:
+    """Whether it is better when lower, or has a word that suggests so."""
+    if mode := known_mode(name):
+        return mode == "min"
+    text = _spelled_out(name)
+    return bool(metric_words.LOWER.search(text) or metric_words.MAYBE_LOWER.search(text))
+
+
 def _spelled_out(name: str) -> str:
     """In the form that `metric_words` describes."""
     plain = metric_words.ODDLY_CASED.sub(lambda word: f" {word[0].lower()} ", name)

@@ -128,7 +128,7 @@ class _Copier:
         if depth > _DEPTH:
             return self._lose(TOO_LARGE, f"cannot be kept: they nest at most {_DEPTH} deep")
         try:
-            if isinstance(value, configs.Unreadable):
+            if isinstance(value, configs.UnreadableSetting):
                 raise value.error
             return self._convert(value, depth + 1)
         except Exception as error:

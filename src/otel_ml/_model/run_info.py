@@ -32,6 +32,8 @@ class RunInfo:
 
     # Its part in the trial.
     is_worker: bool = _stored(bool, False, key="guest")  # It joins another run's attempt.
+    # Set in a forked child or a pool's worker. Only `params` count, as additions to the run's.
+    from_child: bool = _stored(bool, False, key="child")
     under_ray: bool = _stored(bool, False, key="ray")
     unnamed: bool = _stored(bool, False)  # The trial's name is one that we made up.
     has_trials: bool = _stored(bool, False)  # It has called `ctx.trial()`.

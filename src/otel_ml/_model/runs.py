@@ -1,7 +1,7 @@
 """What the records of one run have told so far."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from otel_ml._model.life_cycle import Heartbeat, RunEnd, RunStart, error_text
@@ -37,6 +37,7 @@ class Run:
     reopened_seq: int = -1
     outcome: Outcome | None = None
     reports: Reports | None = None
+    child_params: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def first_seen_in(cls, record: Record, key: RunKey) -> "Run":
@@ -114,6 +115,10 @@ class Run:
 
     def _take_start(self, start: RunStart) -> None:
         info, writer = start.info, start.origin.writer
+        if info.from_child:
+            self.child_params = {**self.child_params, **info.params}
+            self._take_info(self.info)
+            return
         if info.reopened:
             self.reopened_seq = max(self.reopened_seq, start.seq)
             if self.outcome and self.outcome.seq <= start.seq:
@@ -121,12 +126,18 @@ class Run:
         if self.info_seq is None:
             if writer != self.writer:  # A forked child's reports came first.
                 self.writer, self.writer_host, self.first_seq = writer, start.origin.host, start.seq
-        elif writer != self.writer:  # A forked child has set parameters.
+        elif writer != self.writer:  # A forked child that does not say that it is one.
             self.info = self.info.changed(params={**self.info.params, **info.params})
             return
         elif start.seq < self.info_seq:
             return
-        self.info, self.info_seq, self.start_ns = info, start.seq, start.time_ns
+        self.info_seq, self.start_ns = start.seq, start.time_ns
+        self._take_info(info)
+
+    def _take_info(self, info: RunInfo) -> None:
+        if self.child_params:
+            info = info.changed(params={**info.params, **self.child_params})
+        self.info = info
 
     def _take_end(self, end: RunEnd) -> None:
         if end.seq >= (self.outcome.seq if self.outcome else self.reopened_seq):

@@ -14,7 +14,7 @@ from otel_ml._ray import internals, results, storage
 from otel_ml._ray.driver import Driver
 from otel_ml._record.intake import new_span_id
 from otel_ml._record.run import ActiveRun
-from otel_ml._record.values import whole_step
+from otel_ml._record.steps import whole_step
 
 
 class TrialLife:

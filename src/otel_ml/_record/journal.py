@@ -86,6 +86,10 @@ class Journal:
                 self._abandon(signal)
                 self._retry_at = time.monotonic() + RETRY_S
                 return
+            except Exception as error:  # Tried again, it would hold up all that comes after it.
+                self._health.note_bug(f"Writing {signal}", error)
+                self._abandon(signal)
+                self._drop(self._unwritten[0], "internal_error")
             self._unwritten.popleft()
             self._unwritten_bytes -= len(frames)
             while self._disk_failures and not self._unwritten:
@@ -169,10 +173,10 @@ class Journal:
         self._bytes_gone += segment.size
         self.generation += 1
 
-    def _drop(self, unwritten: _Unwritten) -> None:
+    def _drop(self, unwritten: _Unwritten, reason: str = "disk_error") -> None:
         signal, frames, tally = unwritten
         values, others = tally or values_and_others(decode.Decoder().parse(signal, frames))
-        self._health.drop("disk_error", values)
+        self._health.drop(reason, values)
         self._health.drop("other_records", others)
 
     def _put(self, file: _OpenSegment, data: bytes) -> None:

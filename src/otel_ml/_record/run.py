@@ -45,6 +45,10 @@ class ActiveRun:
         self._update = None
         self.writer.submit(RunStart.of(self.writer.origin, self.subject, self.start_ns, self.info))
 
+    def forget_parent(self) -> None:
+        """In a forked child, which from now on tells only of the parameters that it adds."""
+        self.info, self._update = self.info.changed(params={}, from_child=True), None
+
     def update(self, **changes: Any) -> None:
         """Change fields of its info. All changes that wait share one place in the queue."""
         self.info = self.info.changed(**changes)

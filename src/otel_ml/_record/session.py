@@ -1,6 +1,7 @@
 """The owner of a recording process's threads: it starts them, and stops them by one deadline."""
 
 import os
+import shlex
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -84,12 +85,18 @@ class Session:
 
     Made directly, it only writes a journal. `_api.wiring.open_session` adds all else that the
     options ask for. `ship` is given the journal's folder, and opens the destinations.
+    With `parent_folder` it is like a forked child of that journal's process: it starts at its first
+    record, in a folder that the parent ships.
     """
 
     def __init__(
-        self, options: Options, ship: Callable[[Path, Health], Shipping] | None = None
+        self,
+        options: Options,
+        ship: Callable[[Path, Health], Shipping] | None = None,
+        *,
+        parent_folder: Path | None = None,
     ) -> None:
-        self.options, self.is_child = options, False
+        self.options, self.is_child, self._has_journal = options, False, False
         self.writer = Writer(new_origin(options.experiment), options.queue_size, options.trace_id)
         self.folder = options.directory / layout.folder("experiment", options.experiment)
         self.extensions: list[Extension] = []
@@ -103,6 +110,10 @@ class Session:
         self._telling, self._closing = threading.Lock(), threading.Lock()
         if is_disabled():
             log.warning("otel_ml: OTEL_SDK_DISABLED is set, so nothing is recorded.")
+            return
+        if parent_folder:
+            self.folder = parent_folder
+            self._forget_parent()
             return
         self.folder /= self.writer.origin.writer
         self._shipping = ship(self.folder, self.health) if ship else None
@@ -161,8 +172,7 @@ class Session:
         return self._shipping.status() if self._shipping else {}
 
     def stats(self) -> dict[str, Any]:
-        started = self.writer.state in ("open", "closed")
-        reported, written = self.writer.reported, self._journal.written if started else 0
+        reported, written = self.writer.reported, self._journal.written if self._has_journal else 0
         dropped = self.health.dropped
         lost = sum(count for reason, count in dropped.items() if reason != "other_records")
         queued = max(0, reported - written - lost)
@@ -322,18 +332,27 @@ class Session:
         if self._shipping:
             self.takers += self._shipping.shippers
             self._shipping.start(produced=lambda: journal.bytes_written)
+        self._has_journal = True
         self.writer.open()
         _live[id(self)] = self
 
     def _forget_parent(self) -> None:
         """In a forked child: drop what belongs to the parent, and start nothing."""
         self.writer.forget_parent(self._open_child)
-        self.extensions, self._shipping, self.is_child = [], None, True
+        self.extensions, self._shipping, self.is_child, self._has_journal = [], None, True, False
         self.takers, self._subject = [taker.in_child() for taker in self.takers], None
         self._telling, self._closing = threading.Lock(), threading.Lock()
 
     def _open_child(self) -> None:
         """A forked child that reports becomes a writer, in a folder that its parent ships."""
+        if not self.folder.is_dir():
+            command = shlex.join(["otel-ml", "sync", str(self.options.directory), "--send-to"])
+            self.health.warn(
+                "parent",
+                f"This worker cannot see {self.folder}, so the process that called init() will not "
+                f"send what it records. To send that, run on {self.writer.origin.host}: {command} "
+                "DESTINATION",
+            )
         self.writer.origin = new_origin(self.options.experiment)
         self.folder /= self.writer.origin.writer
         self._open()

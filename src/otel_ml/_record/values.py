@@ -13,7 +13,6 @@ from otel_ml._record.device import Pending
 from otel_ml._record.scalars import Refused
 
 # Kept here for those who check a step of their own.
-from otel_ml._record.steps import whole_step as whole_step
 
 # Immutable, and readable as a double at any later time. NumPy's scalars join as they are seen.
 READY: set[type] = {float, int, bool}
@@ -47,7 +46,7 @@ class FlatReport:
             raise Refused("bad_name", "the report has two values of that name")
         if type(value) in READY:
             self.ready[name] = value
-        elif isinstance(value, configs.Unreadable):
+        elif isinstance(value, configs.UnreadableSetting):
             raise value.error
         elif (entries := _entries(value)) is not None:
             if len(parents) >= limits.NESTING or id(value) in parents:

@@ -67,4 +67,6 @@ class Writer(Intake):
 
     def forget_parent(self, open_child: Callable[[], None]) -> None:
         super().forget_parent(open_child)
+        for run in self.runs:
+            run.forget_parent()
         self._runs = {}

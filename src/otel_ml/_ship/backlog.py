@@ -1,5 +1,6 @@
 """What lies in journals beyond a cursor."""
 
+import errno
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,6 +10,8 @@ from otel_ml._base.timing import yield_gil
 from otel_ml._format import layout, segment
 from otel_ml._format.layout import Signal
 from otel_ml._ship.cursor import Place
+
+_LEADS_NOWHERE = (errno.ENOENT, errno.ELOOP, errno.ENOTDIR)
 
 
 class SegmentFile(NamedTuple):
@@ -42,7 +45,9 @@ def find_journals(root: Path) -> dict[Path, list[SegmentFile]]:
             if match := layout.SEGMENT.fullmatch(entry.name):
                 try:
                     size = entry.stat().st_size
-                except FileNotFoundError:
+                except OSError as error:
+                    if error.errno not in _LEADS_NOWHERE:
+                        raise
                     continue
                 files.append(SegmentFile(cast(Signal, match[1]), int(match[2]), size, entry.path))
             elif layout.may_hold_records(entry.name) and entry.is_dir(follow_symlinks=False):

@@ -15,7 +15,7 @@ class Follower:
     def __init__(
         self, name: str, signals: tuple[Signal, ...] = SIGNALS, *, keeps_history: bool = True
     ) -> None:
-        self.signals, self.keeps_history, self._name = signals, keeps_history, name
+        self.signals, self.keeps_history, self.name = signals, keeps_history, name
         self._cursors: dict[Path, tuple[Cursor, float]] = {}
 
     def lacks(
@@ -23,7 +23,7 @@ class Follower:
     ) -> tuple[int, int] | None:
         cursor, read_at = self._cursors.get(journal, (None, 0.0))
         if cursor is None or time.monotonic() - read_at > FRESH_S:
-            cursor = Cursor(journal, self._name, remembers=True)
+            cursor = Cursor(journal, self.name, remembers=True)
             cursor.load()
             self._cursors[journal] = (cursor, time.monotonic())
         return cursor.lacks(signal, number, size)

@@ -8,7 +8,7 @@ from typing import Any
 Values = Mapping[str, Any]
 
 
-class InOrder:
+class StepSorter:
     """Passes each step's values on as soon as those of all the steps before it have come.
 
     `expect` is for the training thread, and takes no lock. Only the pool's threads wait for each

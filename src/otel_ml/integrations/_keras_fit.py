@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from otel_ml.integrations import _keras_steps as steps
-from otel_ml.integrations._in_order import InOrder
+from otel_ml.integrations._in_order import StepSorter
 from otel_ml.integrations._loop import Loop
 
 # How long a `fit` that raised waits for the results of its last batches.
@@ -23,7 +23,7 @@ class Fit:
         self._first = 0  # The step of this epoch's batch 0.
         self._begun = self._done = -1  # The latest step that has begun, and that has results.
         self._has_batches = False
-        self._results = InOrder(self._report_batch)
+        self._results = StepSorter(self._report_batch)
         self._reported: dict[str, Any] = {}  # At the latest step.
         self._epoch_logs: Mapping[str, Any] = {}
 

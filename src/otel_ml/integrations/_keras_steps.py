@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 
-from otel_ml.integrations._progress import Mark, ModelProgress
+from otel_ml.integrations._progress import KerasPosition, ModelProgress
 
 
 def count_of(model: Any) -> int:
@@ -26,7 +26,7 @@ def count_of(model: Any) -> int:
 
 
 def mark(progress: ModelProgress, count: int, steps_done: int, epoch: int) -> None:
-    progress.marks[count], progress.last_count = Mark(steps_done, epoch), count
+    progress.marks[count], progress.last_count = KerasPosition(steps_done, epoch), count
 
 
 def first_step(progress: ModelProgress, count: int, epoch: int, steps_per_epoch: int) -> int:

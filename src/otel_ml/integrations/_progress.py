@@ -12,7 +12,7 @@ from typing import NamedTuple
 from otel_ml.integrations._opening import TrialOptions
 
 
-class Mark(NamedTuple):
+class KerasPosition(NamedTuple):
     """How far training had come when Keras's optimizer had a certain count."""
 
     steps_done: int
@@ -29,7 +29,7 @@ class ModelProgress:
     run_name: str | None = None  # What the framework called the run.
     opened_with: TrialOptions | None = None  # None if the context was the user's own.
     # Keras's count is no count of steps, so it is looked up. See `_keras_steps.py`.
-    marks: dict[int, Mark] = field(default_factory=dict)
+    marks: dict[int, KerasPosition] = field(default_factory=dict)
     last_count: int | None = None
 
     def start_training(self, count: int, first_step: int) -> None:

@@ -17,15 +17,15 @@ from otel_ml._checkpoints.trial_store import ID, TrialStore
 from otel_ml._storage.interface import FileTooLarge
 
 
-class Turn(NamedTuple):
+class CommitTurn(NamedTuple):
     """Which of a run's sharded checkpoints is meant: the same on every rank."""
 
     step: int
     repeat: int  # How often the run has saved this step before.
 
 
-class Outcome(NamedTuple):
-    turn: Turn
+class CommitOutcome(NamedTuple):
+    turn: CommitTurn
     error: str = ""  # Empty if it was committed.
     lacks_shard: bool = False
 
@@ -49,16 +49,16 @@ class RankNote:
     world_size: int
     time_ns: int = 0
     seen: Sequence[str] = ()  # The authors of the notes that this rank has read.
-    outcomes: Sequence[Outcome] = ()
+    outcomes: Sequence[CommitOutcome] = ()
     closed: bool = False
 
-    turn: Turn | None = None  # What it is committing now. The rest is about that.
+    turn: CommitTurn | None = None  # What it is committing now. The rest is about that.
     shard: Manifest | None = None  # Its files, with checksums once they are `uploaded`.
     uploaded: bool = False
     id: str | None = None  # From rank 0: where to upload.
     uploaders: Mapping[str, int] = field(default_factory=dict)  # Of files that several ranks have.
 
-    def outcome(self, turn: Turn) -> Outcome | None:
+    def outcome(self, turn: CommitTurn) -> CommitOutcome | None:
         return next((outcome for outcome in self.outcomes if outcome.turn == turn), None)
 
 
@@ -121,9 +121,9 @@ def _decode(data: bytes) -> RankNote:
         world_size=int(body["world_size"]),
         time_ns=int(body["time_ns"]),
         seen=list(body["seen"]),
-        outcomes=[Outcome(Turn(*turn), *rest) for turn, *rest in body["outcomes"]],
+        outcomes=[CommitOutcome(CommitTurn(*turn), *rest) for turn, *rest in body["outcomes"]],
         closed=bool(body["closed"]),
-        turn=Turn(*body["turn"]) if body["turn"] else None,
+        turn=CommitTurn(*body["turn"]) if body["turn"] else None,
         shard=manifest.from_body("shard", body["shard"]) if body["shard"] else None,
         uploaded=bool(body["uploaded"]),
         id=body["id"],

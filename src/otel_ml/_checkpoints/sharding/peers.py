@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from otel_ml._base import process
 from otel_ml._base.health import log
 from otel_ml._checkpoints import beat
-from otel_ml._checkpoints.sharding.notes import Noticeboard, RankFailure, RankNote, Turn
+from otel_ml._checkpoints.sharding.notes import CommitTurn, Noticeboard, RankFailure, RankNote
 
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.01, 1.0
 _MAX_NAMED = 8
@@ -25,7 +25,7 @@ class _Peer:
     heard_at: float = 0.0
 
 
-class Peers:
+class OtherRanks:
     """Rank 0 hears all other ranks, and they hear rank 0. `timeout_s` may change at any time."""
 
     def __init__(self, board: Noticeboard, timeout_s: float) -> None:
@@ -34,7 +34,10 @@ class Peers:
         self._peers = [_Peer(rank) for rank in ranks]
 
     def wait(
-        self, turn: Turn, is_ready: Callable[[int, RankNote], bool], since: float | None = None
+        self,
+        turn: CommitTurn,
+        is_ready: Callable[[int, RankNote], bool],
+        since: float | None = None,
     ) -> dict[int, RankNote]:
         """Each peer's note, once it is ready. Raises RankFailure.
 
@@ -62,7 +65,7 @@ class Peers:
             time.sleep(pause_s)
             pause_s = min(1.3 * pause_s, LONGEST_PAUSE_S)
 
-    def check(self, turn: Turn) -> None:
+    def check(self, turn: CommitTurn) -> None:
         """Raise RankFailure if a peer has given the turn up, or died."""
         for peer in self._peers:
             self._look(peer, turn, lambda rank, note: False)
@@ -71,7 +74,7 @@ class Peers:
         return [peer.note.author for peer in self._peers if peer.note and self._fits(peer.note)]
 
     def _look(
-        self, peer: _Peer, turn: Turn, is_ready: Callable[[int, RankNote], bool]
+        self, peer: _Peer, turn: CommitTurn, is_ready: Callable[[int, RankNote], bool]
     ) -> RankNote | None:
         # Asked first, so that the last note of a dead process is still read.
         before = peer.note

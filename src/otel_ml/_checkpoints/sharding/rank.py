@@ -20,8 +20,14 @@ from otel_ml._base.timing import Deadline
 from otel_ml._checkpoints import beat
 from otel_ml._checkpoints.manifest import Damaged, File, Manifest
 from otel_ml._checkpoints.sharding.merge import merge
-from otel_ml._checkpoints.sharding.notes import Noticeboard, Outcome, RankFailure, RankNote, Turn
-from otel_ml._checkpoints.sharding.peers import Peers
+from otel_ml._checkpoints.sharding.notes import (
+    CommitOutcome,
+    CommitTurn,
+    Noticeboard,
+    RankFailure,
+    RankNote,
+)
+from otel_ml._checkpoints.sharding.peers import OtherRanks
 from otel_ml._checkpoints.staging import Saved
 from otel_ml._checkpoints.trial_store import TrialStore
 from otel_ml._storage.interface import digest_file
@@ -34,13 +40,13 @@ class ShardedRank:
 
     def __init__(self, stored: TrialStore, board: Noticeboard, timeout_s: float) -> None:
         self.commits = 0
-        self._stored, self._board, self._peers = stored, board, Peers(board, timeout_s)
+        self._stored, self._board, self._peers = stored, board, OtherRanks(board, timeout_s)
         self._repeats: collections.Counter[int] = collections.Counter()
         self._begun: str | None = None
 
-    def next_turn(self, step: int) -> Turn:
+    def next_turn(self, step: int) -> CommitTurn:
         self._repeats[step] += 1
-        return Turn(step, self._repeats[step] - 1)
+        return CommitTurn(step, self._repeats[step] - 1)
 
     def hurry(self, timeout_s: float) -> None:
         self._peers.timeout_s = min(self._peers.timeout_s, timeout_s)
@@ -49,8 +55,8 @@ class ShardedRank:
         """Replace the last attempt's note, so that a process of it that still lives gives way."""
         self._try_post()
 
-    def give_up(self, turn: Turn, reason: str) -> None:
-        self._end(Outcome(turn, f"on rank {self._board.rank}, {reason}", lacks_shard=True))
+    def give_up(self, turn: CommitTurn, reason: str) -> None:
+        self._end(CommitOutcome(turn, f"on rank {self._board.rank}, {reason}", lacks_shard=True))
 
     def close(self) -> None:
         self.release()
@@ -63,23 +69,23 @@ class ShardedRank:
             self._begun = None
 
     @contextlib.contextmanager
-    def taking(self, turn: Turn, pulse: beat.Beat) -> Iterator[None]:
+    def taking(self, turn: CommitTurn, pulse: beat.Beat) -> Iterator[None]:
         """Tell the other ranks that this one is at work, and then how the block ended."""
         try:
             with pulse.calling(self._board.post):
                 yield
         except RankFailure as failure:
-            self._end(Outcome(turn, str(failure), failure.lacks_shard))
+            self._end(CommitOutcome(turn, str(failure), failure.lacks_shard))
             raise
         except Exception as error:
-            self._end(Outcome(turn, f"on rank {self._board.rank}, {error}"))
+            self._end(CommitOutcome(turn, f"on rank {self._board.rank}, {error}"))
             raise
         self.commits += 1
-        self._end(Outcome(turn))
+        self._end(CommitOutcome(turn))
 
     def lead(
         self,
-        turn: Turn,
+        turn: CommitTurn,
         saved: Saved,
         shard: Manifest,
         pulse: beat.Beat,
@@ -120,7 +126,7 @@ class ShardedRank:
         self.release()
         return manifest
 
-    def follow(self, turn: Turn, saved: Saved, shard: Manifest, pulse: beat.Beat) -> str:
+    def follow(self, turn: CommitTurn, saved: Saved, shard: Manifest, pulse: beat.Beat) -> str:
         """Every other rank's part. Returns the id of the checkpoint. Raises OSError."""
         self._try_post(turn=turn, shard=shard, closed=False)
         order = self._peers.wait(
@@ -141,7 +147,7 @@ class ShardedRank:
         # From here on rank 0 may commit at any moment, so only it may remove the files.
         try:
             self._board.post(shard=dataclasses.replace(shard, files=files), uploaded=True)
-            self._peers.wait(turn, lambda _, note: note.outcome(turn) == Outcome(turn))
+            self._peers.wait(turn, lambda _, note: note.outcome(turn) == CommitOutcome(turn))
         except RankFailure as failure:
             try:
                 self._stored.manifest(id)  # Rank 0 may have died just after writing it.
@@ -149,7 +155,7 @@ class ShardedRank:
                 raise failure from None
         return id
 
-    def _upload(self, turn: Turn, id: str, saved: Saved, files: list[File]) -> list[File]:
+    def _upload(self, turn: CommitTurn, id: str, saved: Saved, files: list[File]) -> list[File]:
         uploaded, next_check = [], Deadline(beat.BEAT_S)
         for file in files:
             if next_check.passed:
@@ -158,18 +164,18 @@ class ShardedRank:
             uploaded.append(self._stored.upload(id, saved, file))
         return uploaded
 
-    def _has_saved(self, turn: Turn, rank: int, note: RankNote) -> bool:
+    def _has_saved(self, turn: CommitTurn, rank: int, note: RankNote) -> bool:
         """If two ranks are at different steps, the lower step is given up, and they meet again."""
         if note.turn == turn:
             return True
         if note.turn and not note.outcome(turn) and not self._board.own.outcome(note.turn):
             if note.turn > turn:
                 raise RankFailure(_skipped(rank, note.turn))
-            refusal = Outcome(note.turn, _skipped(0, turn), lacks_shard=True)
+            refusal = CommitOutcome(note.turn, _skipped(0, turn), lacks_shard=True)
             self._board.post(seen=self._peers.seen(), outcomes=self._outcomes_with(refusal))
         return False
 
-    def _end(self, outcome: Outcome) -> None:
+    def _end(self, outcome: CommitOutcome) -> None:
         self._try_post(
             seen=self._peers.seen(),
             outcomes=self._outcomes_with(outcome),
@@ -180,7 +186,7 @@ class ShardedRank:
             uploaders={},
         )
 
-    def _outcomes_with(self, outcome: Outcome) -> list[Outcome]:
+    def _outcomes_with(self, outcome: CommitOutcome) -> list[CommitOutcome]:
         return [outcome, *self._board.own.outcomes][:_MAX_OUTCOMES]
 
     def _try_post(self, **changes: Any) -> None:
@@ -193,7 +199,7 @@ def _shards(notes: dict[int, RankNote]) -> dict[int, Manifest]:
     return {rank: note.shard for rank, note in notes.items() if note.shard}
 
 
-def _skipped(rank: int, reached: Turn) -> str:
+def _skipped(rank: int, reached: CommitTurn) -> str:
     return (
         f"rank {rank} did not save it, and went on to step {reached.step}. Every rank has to "
         "save the same steps"

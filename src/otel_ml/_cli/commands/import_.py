@@ -76,7 +76,7 @@ def command(
     """Read TensorBoard, Tune, Lightning, Keras, Trainer, JSON and printed logs."""
     from otel_ml._convert.importing.formats.patterns import compile_patterns
     from otel_ml._convert.importing.importer import Importer
-    from otel_ml._convert.importing.options import Options
+    from otel_ml._convert.importing.options import ImportOptions
     from otel_ml._destinations import sync
 
     patterns = compile_patterns(pattern or ())
@@ -94,7 +94,7 @@ def command(
         raise ConfigError("prometheus:// serves values for as long as it runs: add --follow.")
     wanted = [name.strip() for names in metric or () for name in names.split(",")]
 
-    options = Options(wanted=wanted, patterns=patterns, trial_depth=trial_depth)
+    options = ImportOptions(wanted=wanted, patterns=patterns, trial_depth=trial_depth)
     importer = Importer(path, archive, experiment, options, follow=follow)
     with contextlib.closing(importer):
         if follow:

@@ -11,7 +11,7 @@ from otel_ml._convert.importing.formats import registry
 from otel_ml._convert.importing.formats.open_log import OpenLog
 from otel_ml._convert.importing.formats.protocol import LogReader
 from otel_ml._convert.importing.lines import Lines
-from otel_ml._convert.importing.options import Options
+from otel_ml._convert.importing.options import ImportOptions
 from otel_ml._convert.importing.points import EMPTY, NotALog, ParsedFile, Unreadable
 
 _ANCHOR_BYTES = 4096
@@ -20,7 +20,7 @@ _ANCHOR_BYTES = 4096
 class LogFile:
     """`named` is for a file that the user pointed at: it gets the benefit of the doubt."""
 
-    def __init__(self, path: str, options: Options, *, named: bool, subfolder: str) -> None:
+    def __init__(self, path: str, options: ImportOptions, *, named: bool, subfolder: str) -> None:
         self.path, self._options, self._named, self._subfolder = path, options, named, subfolder
         self._anchor: tuple[int, bytes] | None = None
         self._reader: LogReader | None = None

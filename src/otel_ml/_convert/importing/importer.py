@@ -17,7 +17,7 @@ from otel_ml._convert.importing.formats.printed_logs import PrintedFormat
 from otel_ml._convert.importing.formats.registry import format_of
 from otel_ml._convert.importing.ledger import PART, Ledger
 from otel_ml._convert.importing.merging import Log, Merger
-from otel_ml._convert.importing.options import Options
+from otel_ml._convert.importing.options import ImportOptions
 from otel_ml._convert.importing.output import Output, digest
 from otel_ml._convert.importing.points import EMPTY, NotALog, ParsedFile, Unreadable
 from otel_ml._convert.importing.trial_finder import TrialFinder
@@ -49,7 +49,7 @@ class Importer:
         path: Path,
         directory: Path,
         experiment: str | None,
-        options: Options | None = None,
+        options: ImportOptions | None = None,
         *,
         follow: bool = False,
     ) -> None:
@@ -58,7 +58,7 @@ class Importer:
         self.skipped: dict[str, str] = {}
         self.faulty: set[str] = set()  # Those of `skipped` that look like logs.
         self._path, self._directory, self._follow = path, directory, follow
-        self._options = options or Options()
+        self._options = options or ImportOptions()
         self._run_names: set[str] = set()  # Of the files whose parts have names of their own.
         default = discovery.default_experiment(path)
         self._experiment = check_name("experiment", default if experiment is None else experiment)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Options:
+class ImportOptions:
     wanted: Sequence[str] = ()  # From --metric.
     patterns: Sequence[re.Pattern[str]] = ()
     trial_depth: int | None = None

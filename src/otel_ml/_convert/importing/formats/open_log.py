@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from otel_ml._convert.importing.lines import Lines, is_blank
-from otel_ml._convert.importing.options import Options
+from otel_ml._convert.importing.options import ImportOptions
 from otel_ml._convert.importing.points import EMPTY, ParsedFile, Unreadable
 
 _HEAD_LINES = 60
@@ -23,7 +23,7 @@ class OpenLog:
     size: int
     final: bool  # If not, an unfinished last line or record is left for the next reading.
     named: bool  # The user pointed at this very file, so it gets the benefit of the doubt.
-    options: Options
+    options: ImportOptions
     subfolder: str  # Where it lies within its trial's folder, if it is not at the top.
     parsed: ParsedFile
     lines: Lines

@@ -9,10 +9,10 @@ from otel_ml._convert.importing.formats import cells
 from otel_ml._convert.importing.formats.cells import normal_name
 from otel_ml._convert.importing.formats.open_log import OpenLog
 from otel_ml._convert.importing.formats.printed_lines import Line, strays
-from otel_ml._convert.importing.formats.printed_reports import Reports
+from otel_ml._convert.importing.formats.printed_reports import PrintedReports
 from otel_ml._convert.importing.formats.protocol import LogReader
 from otel_ml._convert.importing.formats.rows import LABELS, STEPS, TIMES
-from otel_ml._convert.importing.options import Options
+from otel_ml._convert.importing.options import ImportOptions
 from otel_ml._convert.importing.points import NotALog, ParsedFile
 
 _EXAMPLE = r"'step (?P<step>\d+) loss (?P<loss>\S+)'"
@@ -50,9 +50,9 @@ def _compile(text: str) -> re.Pattern[str]:
 class PatternReader(LogReader):
     """Every match of every pattern on a line goes into one row, until a group comes again."""
 
-    def __init__(self, parsed: ParsedFile, options: Options) -> None:
+    def __init__(self, parsed: ParsedFile, options: ImportOptions) -> None:
         self._parsed, self._options = parsed, options
-        self._reports = Reports(parsed, options)
+        self._reports = PrintedReports(parsed, options)
         self._unmatched = dict.fromkeys(options.patterns)
 
     def read(self, log: OpenLog) -> int | None:

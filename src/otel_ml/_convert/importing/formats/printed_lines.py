@@ -9,7 +9,7 @@ from typing import NamedTuple
 from otel_ml._convert.importing.formats import cells
 from otel_ml._convert.importing.formats.cells import normal_name
 from otel_ml._convert.importing.formats.rows import HELD_OUT, STEPS, in_split, like_a_metric
-from otel_ml._convert.importing.options import Options
+from otel_ml._convert.importing.options import ImportOptions
 
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]|\x08+")
 _NUMBER = r"[+-]?(?:(?:\d[\d.,]{0,40}\d|\d\.?|\.\d{1,40})(?:e[+-]?\d{1,4})?|nan|inf(?:inity)?)"
@@ -149,7 +149,7 @@ def strays(text: str) -> Iterator[Stray]:
 class LineSplitter:
     """Remembers what holds from line to line: the split, and whether there have been steps."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ImportOptions) -> None:
         self._options = options
         self._section = ""  # As from "Validation" on a line of its own.
         self._has_had_counter = False

@@ -14,10 +14,10 @@ from otel_ml._convert.importing.formats.printed_lines import (
     Stray,
     strays,
 )
-from otel_ml._convert.importing.formats.printed_reports import Reports
+from otel_ml._convert.importing.formats.printed_reports import PrintedReports
 from otel_ml._convert.importing.formats.protocol import LogFormat, LogReader
 from otel_ml._convert.importing.formats.rows import STEPS, like_a_metric
-from otel_ml._convert.importing.options import Options
+from otel_ml._convert.importing.options import ImportOptions
 from otel_ml._convert.importing.points import NotALog, ParsedFile
 
 _CLOCKS = ("timestamp", "time", "ts", "walltime")
@@ -39,11 +39,11 @@ class PrintedFormat(LogFormat):
 class PrintedReader(LogReader):
     """Once training has begun, each line is judged by what came before it alone."""
 
-    def __init__(self, parsed: ParsedFile, options: Options) -> None:
+    def __init__(self, parsed: ParsedFile, options: ImportOptions) -> None:
         self._parsed, self._wanted = parsed, options.wanted
         self._splitter = LineSplitter(options)
-        self._reports = Reports(parsed, options)
-        self._settings = printed_settings.Settings(parsed, self._reports, self._report)
+        self._reports = PrintedReports(parsed, options)
+        self._settings = printed_settings.SettingsFilter(parsed, self._reports, self._report)
         self._taken: set[str] = set()
         self._looks_like_training = bool(options.wanted)
 

@@ -9,14 +9,14 @@ from otel_ml._convert.importing.formats.cells import normal_name
 from otel_ml._convert.importing.formats.printed_lines import Line, Stray, form_of, strays
 from otel_ml._convert.importing.formats.rows import STEPS, Rows
 from otel_ml._convert.importing.notes import excerpt
-from otel_ml._convert.importing.options import Options
+from otel_ml._convert.importing.options import ImportOptions
 from otel_ml._convert.importing.points import ParsedFile
 
 _MAX_LINE_CHARS = 100_000
 
 
-class Reports:
-    def __init__(self, parsed: ParsedFile, options: Options) -> None:
+class PrintedReports:
+    def __init__(self, parsed: ParsedFile, options: ImportOptions) -> None:
         self._parsed, self._notes, self._options = parsed, parsed.notes, options
         self._rows: dict[int, Rows] = {}
         self.heading: dict[str, Any] = {}  # As from "Epoch 3/10" on a line of its own.

@@ -11,7 +11,7 @@ from typing import Any
 
 from otel_ml._convert.importing.formats import cells
 from otel_ml._convert.importing.formats.printed_lines import Fields, Pair, strays
-from otel_ml._convert.importing.formats.printed_reports import Reports
+from otel_ml._convert.importing.formats.printed_reports import PrintedReports
 from otel_ml._convert.importing.formats.rows import like_a_metric
 from otel_ml._convert.importing.points import ParsedFile
 from otel_ml._model import names
@@ -68,10 +68,12 @@ def has_only_pairs(fields: Fields, pairs: Sequence[Pair]) -> bool:
     return set(re.findall(r"[^\W\d][\w/.@-]*", fields.rest)) <= texts
 
 
-class Settings:
+class SettingsFilter:
     """Passes each line on to `report`, in order, or keeps it as settings."""
 
-    def __init__(self, parsed: ParsedFile, reports: Reports, report: Callable[[Fields], None]):
+    def __init__(
+        self, parsed: ParsedFile, reports: PrintedReports, report: Callable[[Fields], None]
+    ):
         self._parsed, self._reports, self._report = parsed, reports, report
         self._has_begun = False
         self._has_clear_start = False  # A result has come twice, or with a step.

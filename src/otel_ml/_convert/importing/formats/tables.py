@@ -13,7 +13,7 @@ from otel_ml._convert.importing.formats.open_log import OpenLog
 from otel_ml._convert.importing.formats.protocol import LogFormat, LogReader, TrialPlace
 from otel_ml._convert.importing.formats.rows import STEPS, Rows, like_a_metric
 from otel_ml._convert.importing.lines import MAX_LINE_CHARS
-from otel_ml._convert.importing.options import Options
+from otel_ml._convert.importing.options import ImportOptions
 from otel_ml._convert.importing.points import NotALog, ParsedFile, Unreadable
 
 _SEPARATORS = ",;\t|"
@@ -100,7 +100,7 @@ def _find_header(head: Sequence[str], *, has_extension: bool, named: bool) -> He
     return max(ranks, key=ranks.__getitem__, default=None)
 
 
-def _read(text: Sequence[str], header: Header, parsed: ParsedFile, options: Options) -> None:
+def _read(text: Sequence[str], header: Header, parsed: ParsedFile, options: ImportOptions) -> None:
     if above := next(filter(_has_numbers, text[: header.line]), None):
         parsed.notes.add("skipped what is above the header", f"line {header.line + 1}", above)
     body, separator = text[header.line :], header.separator
