@@ -229,6 +229,29 @@ def test_a_row_of_totals_is_left_out(first, last):
     assert "totals or averages (line 4, and 1 more)" in said
 
 
+def test_a_total_may_be_labelled_at_the_end_of_its_row():
+    write("h.csv", "step,loss,note\n1,0.5,\n2,0.25,best\n3,0.5,\n6,1.25,TOTAL\n")
+
+    assert "totals or averages (line 5)" in remarks(do_import("h.csv"))
+    assert series()["loss"] == [(1, 0.5), (2, 0.25), (3, 0.5)]
+
+
+def test_a_decimal_point_on_the_line_shows_that_a_comma_marks_thousands():
+    write("job.log", "step: 1  loss: 7.9  tps: 11,111\nstep: 2  loss: 7.8  tps: 12,222\n")
+
+    assert do_import("job.log")["notes"] == []
+    assert series()["tps"] == [(1, 11_111), (2, 12_222)]
+
+
+def test_the_summary_counts_only_files_that_left_out_the_same():
+    for number, name in enumerate(["mem"] * 5 + ["power"]):
+        write(f"logs/{number}.log", f"iter 1: loss 3.{number}, {name} 75.1W\n")
+
+    out = run("import", "logs").out
+
+    assert "'power 75.1W'" in out and "likewise 2 other files" in out
+
+
 def test_a_metric_may_be_called_total():
     write("h.csv", "name,step,value\nce,1,1\ntotal,1,2\nce,2,3\ntotal,2,4\n")
 

@@ -39,6 +39,15 @@ def test_a_chart_export_has_a_trial_per_run(x, runs):
     assert new_values(do_import("logs")) == 0
 
 
+def test_a_runs_own_step_shows_where_its_name_ends():
+    names = ["a - x - _step", "a - x - val - loss", "a - x - val - loss__MIN"]
+    write("logs/export.csv", f"epoch,{','.join(names)}\n3,30,0.5,0.5\n")
+
+    do_import("logs")
+
+    assert series("a - x") == {"val - loss": [(3, 0.5)]}
+
+
 def test_a_second_chart_of_the_same_run_is_named_after_its_file():
     write("logs/acc.csv", export("Step", "a", [(0, 1)], "acc"))
     write("logs/loss.csv", export("Step", "a", [(0, 2)], "loss"))

@@ -17,6 +17,7 @@ import typer
 from otel_ml._base import settings
 from otel_ml._base.errors import ConfigError, Error
 from otel_ml._cli import common, render
+from otel_ml._model.names import words
 
 if TYPE_CHECKING:
     from otel_ml._convert.importing.importer import Importer
@@ -250,15 +251,22 @@ def _print(importer: Importer, root: Path, directory: str | None) -> None:
 
 
 def _print_remarks(title: str, remarks: list[tuple[str, str, str]], root: Path) -> None:
-    """Each is a path, a kind of remark and its full text. A common kind is cut short."""
+    """Each is a path, a kind of remark and its full text. Files that say the same are counted."""
     by_kind = collections.defaultdict(list)
     for path, kind, text in remarks:
-        by_kind[kind].append(f"{_short(path, root)}: {_cut(text)}")
+        by_kind[kind].append((path, _cut(text)))
     lines = []
     for same in by_kind.values():
-        lines += same[:_MAX_PATHS]
-        if len(same) > _MAX_PATHS:
-            lines.append(f"  and likewise {render.count(len(same) - _MAX_PATHS, 'other file')}")
+        said: set[str] = set()
+        alike = 0
+        for number, (path, text) in enumerate(same):
+            if number < _MAX_PATHS or not said.issuperset(words(text)):
+                lines.append(f"{_short(path, root)}: {text}")
+                said.update(words(text))
+            else:
+                alike += 1
+        if alike:
+            lines.append(f"  and likewise {render.count(alike, 'other file')}")
     if len(lines) > _MAX_REMARKS:
         lines[_MAX_REMARKS:] = ["and more; --json lists them all"]
     if lines:

@@ -41,7 +41,7 @@ class RunColumns:
         for name, cell in row.items():
             if name in shared or cell == "":
                 continue
-            run, _, metric = name.rpartition(_BETWEEN)
+            run, metric = _split(name, row)
             if name.endswith(_BANDS) and name[:-5] in row:
                 is_same = cell == row[name[:-5]]
                 what = "repeat their metric" if is_same else "give the range around a mean"
@@ -54,3 +54,12 @@ class RunColumns:
             if run not in self._rows:
                 self._rows[run] = Rows(self._parsed, strict=True, part=run)
             self._rows[run].add(shared | own, where)
+
+
+def _split(name: str, row: dict[str, Any]) -> tuple[str, str]:
+    """Either part may have the separator. A run's column `_step` shows where its name ends."""
+    run = last = name.rpartition(_BETWEEN)[0]
+    while run and f"{run}{_BETWEEN}_step" not in row:
+        run = run.rpartition(_BETWEEN)[0]
+    run = run or last
+    return run, name.removeprefix(run + _BETWEEN)

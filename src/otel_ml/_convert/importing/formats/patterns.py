@@ -106,9 +106,6 @@ class PatternReader(LogReader):
                 what = f"skipped values of {name!r:.60} that are no numbers"
                 self._parsed.notes.add(what, f"{text!r:.40} in {line.where}", line.text)
             else:
-                # A decimal point elsewhere on the line shows that `12,345` has a thousands mark.
-                if len(cells.decimal_marks(text)) == 2 and re.search(r"\d\.\d", line.body):
-                    text = text.replace(",", "")
                 self._reports.put(row, name, text, line)
         self._reports.add(line, counters, row, unwanted)
 

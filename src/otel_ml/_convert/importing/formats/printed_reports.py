@@ -1,6 +1,7 @@
 """Where a printed log's values go, and what is said of those that are left out."""
 
 import contextlib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from otel_ml._convert.importing.options import ImportOptions
 from otel_ml._convert.importing.points import ParsedFile
 
 _MAX_LINE_CHARS = 100_000
+_DECIMAL_POINT = re.compile(r"(?<![\w.])\d+\.\d+(?![\d.])")
 
 
 class PrintedReports:
@@ -50,6 +52,9 @@ class PrintedReports:
     def put(self, row: dict[str, Any], name: str, text: str, line: Line) -> bool:
         """Put a printed number into `row`, or say why not."""
         marks = cells.decimal_marks(text) if "," in text else "."
+        # A decimal point elsewhere on the line shows that `12,345` has a thousands mark.
+        if len(marks) == 2 and _DECIMAL_POINT.search(line.body):
+            marks = "."
         if len(marks) != 1 or (value := cells.number(text, marks)) is None:
             what = f"skipped values of {name!r:.60} that could be read in two ways or none"
             self._notes.add(what, f"{text!r:.40} in {line.where}")

@@ -26,7 +26,9 @@ def left_out(rows: Iterator[tuple[int, Any]], parsed: ParsedFile) -> Iterator[tu
 
     for line, row in rows:
         column, label = next(((name, cell) for name, cell in row.items() if cell), ("", ""))
-        if not (above and _SUMMARY.fullmatch(label)):
+        if above and _has_total_beside_it(row, above):
+            skip(line, row)
+        elif not (above and _SUMMARY.fullmatch(label)):
             yield from held
             held, above = [], dict(row)
             yield line, row
@@ -41,6 +43,12 @@ def left_out(rows: Iterator[tuple[int, Any]], parsed: ParsedFile) -> Iterator[tu
             skip(line, row)
         else:
             yield line, row
+
+
+def _has_total_beside_it(row: dict[str, str], above: dict[str, str]) -> bool:
+    """In a column of remarks. `best` or `mean` there may well describe a real row."""
+    remarks = (cell for name, cell in row.items() if not above.get(name))
+    return any("total" in cell.lower() and _SUMMARY.fullmatch(cell) for cell in remarks)
 
 
 def _is_label(cell: str) -> bool:
