@@ -120,3 +120,42 @@ def test_a_workers_small_journal_is_rotated_once_the_sender_has_sent_it(script, 
 
     assert otel_ml.read(receiver.folder).metrics().num_rows == 60_000
     assert otel_ml.read().metrics().num_rows < 60_000
+
+
+def test_a_pool_that_serves_a_sweep_keeps_nothing_of_closed_trials(script):
+    child = script("""
+        import multiprocessing, threading, time, otel_ml
+
+        def work(ctx):
+            global last
+            last = ctx
+            ctx.report({"loss": 1})
+
+        def report_late():
+            while threading.active_count() > 1:
+                time.sleep(0.01)
+            last.report({"loss": 2})
+            return last.stats()["dropped"]
+
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                for number in range(20):
+                    with otel_ml.init(trial=str(number), sample_interval_s=0) as ctx:
+                        pool.apply(work, [ctx])
+                print(pool.apply_async(report_late).get(60))
+    """)
+    output, errors = child.communicate()
+
+    assert output == "{'closed': 1}\n" and "after close()" in errors and "sync" not in errors
+    assert otel_ml.read().metrics()["value"].to_pylist() == [1] * 20
+
+
+def test_a_pickle_of_a_trial_that_has_since_ended_adds_nothing(column):
+    with otel_ml.init() as ctx:
+        with ctx.trial("fold") as trial:
+            trial.report({"loss": 1})
+            saved = pickle.dumps(trial)
+        del trial
+        pickle.loads(saved).report({"loss": 99})
+
+    assert column("metrics", "value") == [1]

@@ -105,7 +105,7 @@ def test_lines_as_jobs_print_them(text, expected):
 
 @pytest.mark.parametrize("value", ["1,234", "1.2.3", "12ms", "1.5k", "3/4", "12:30", "1,2,3"])
 def test_part_of_a_value_is_never_taken_for_the_whole(value):
-    write("job.log", f"step=1 loss=0.5 other={value}\n")
+    write("job.log", f"step=1 loss=5e-1 other={value}\n")
 
     assert value.partition(",")[0] in remarks(do_import("job.log"))
     assert series() == {"loss": [(1, 0.5)]}

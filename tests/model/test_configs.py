@@ -171,3 +171,50 @@ def test_what_has_no_settings_is_refused_at_init_and_named_later(wrong, said):
 def test_set_params_says_when_it_is_given_too_much(said):
     assert stored({"lr": 1, "data": "x" * 2**21}, late=True) == {"lr": 1, "data": "[too large]"}
     assert said("1 MiB")
+
+
+def test_sections_that_only_hold_data_are_read():
+    class Optimizer:
+        def __init__(self):
+            self.lr = 0.1
+
+    class Loader:
+        size = 3
+
+        def __iter__(self): ...
+
+    class CFG:
+        class train:
+            epochs = 2
+
+        optimizer, loader = Optimizer(), Loader()
+
+    found = stored(CFG)
+
+    assert (found["train"], found["optimizer"]) == ({"epochs": 2}, {"lr": 0.1})
+    assert "Loader object" in found["loader"]
+
+
+def test_what_lies_beside_declared_fields_is_kept():
+    @dataclasses.dataclass
+    class Run:
+        lr: float = 0.1
+        size = 32
+
+        def __post_init__(self):
+            self.total = 64
+
+    class Exports:
+        lr = 0.1
+
+        def to_dict(self, nested): ...
+
+    class Model(pydantic.BaseModel):
+        lr: float = 0.1
+
+    @attrs.define
+    class Slotted:
+        lr: float = 0.1
+
+    assert stored(Run()) == {"lr": 0.1, "size": 32, "total": 64}
+    assert stored(Exports()) == stored(Model) == stored(Slotted) == {"lr": 0.1}

@@ -20,7 +20,7 @@ rollout/ep_rew_mean charts/episodic_return episode_reward_mean success_rate time
 train_samples_per_second tokens/s tok/sec throughput/device/tokens_per_sec tflops
 test_neg_mean_squared_error log_likelihood eval_spearmanr length_controlled_winrate
 reward_per_episode val_dice_coef ade20k/mIoU sem_seg/mIoU score mean_test_score
-TFLOP/s/GPU PeakSignalNoiseRatio mask_AP
+TFLOP/s/GPU PeakSignalNoiseRatio mask_AP top-1-acc
 """
 LOWER = """
 loss val/loss Loss/train train_loss_step valLoss loss_dice dice_loss f1_loss loss/iou reward_loss
@@ -38,7 +38,9 @@ critic/advantages/mean gsm8k/response_length mmlu/unparsed rollout/ep_len_mean t
 time/total_timesteps time/iterations time_total_s time_elapsed timestamp best_loss_epoch
 grad_acc_steps top_k top_p feature_map_mean return_code z_score anomaly_score neg_loss
 reward_model/lr iou_threshold accuracy_gap throughput_std forward_pass mixed_precision
-mae/top1 attention_score fake_score
+mae/top1 attention_score fake_score 1-ssim val/1-acc -elbo accuracy_degradation reward_hacking_rate
+failures_per_hour oom_per_hour first_success_step error_reduction cost_savings error_free_rate
+brier_skill_score time_alive losses/clipfrac
 """
 
 

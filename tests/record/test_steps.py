@@ -48,6 +48,31 @@ def test_reports_with_no_step_stay_beside_the_loops_own(column):
     assert column("metrics", "step", "memory") == list(range(2, 102))
 
 
+def test_a_name_that_stops_giving_its_step_goes_on_from_its_own(column):
+    with otel_ml.init() as ctx:
+        ctx.report({"loss": 1}, step=9)
+        ctx.report({"val": 1}, step=0)
+        ctx.report({"loss": 1})
+
+    assert column("metrics", "step", "loss") == [9, 10]
+
+
+def test_threads_get_distinct_steps_while_another_reports_epochs(column):
+    with otel_ml.init(strict=True, close_timeout_s=120) as ctx:
+
+        def work():
+            for _ in range(25_000):
+                ctx.report({"loss": 0.5})
+
+        threads = [threading.Thread(target=work) for _ in range(4)]
+        [thread.start() for thread in threads]
+        while any(thread.is_alive() for thread in threads):
+            ctx.report({"val": 1}, step=0)
+            threads[0].join(0.001)
+
+    assert len(set(column("metrics", "step", "loss"))) == 100_000
+
+
 def test_a_report_with_no_step_follows_a_loop_that_went_back(column):
     with otel_ml.init() as ctx:
         ctx.report({"loss": 1}, step=100)

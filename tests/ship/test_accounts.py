@@ -229,6 +229,32 @@ def test_ctrl_c_during_close_keeps_the_queue_and_says_how_to_send_it(
     assert last_health()["destinations"][silent]["waiting_bytes"] > 100_000
 
 
+def test_handle_sigterm_covers_close(script, silent):
+    source = f"""
+        import otel_ml
+        with otel_ml.init(send_to={silent!r}, close_timeout_s=3600, handle_sigterm=True) as ctx:
+            ctx.report({{"loss": 1}})
+    """
+    child = script(source, env={"OTEL_EXPORTER_OTLP_TIMEOUT": "3600000"})
+    next(line for line in child.stderr if "waiting up to" in line and silent in line)
+    child.terminate()
+
+    assert command_in(child.stderr.read())[-1] == silent and child.wait() == 143
+
+
+def test_sync_replaces_an_old_error_with_its_own(receiver):
+    receiver.otherwise = 503
+    with otel_ml.init(send_to=receiver.url, close_timeout_s=0.5) as ctx:
+        ctx.report({"loss": 1})
+        wait_for(lambda: ctx.stats()["errors"])
+    receiver.otherwise = 400
+
+    terminal.run("sync", HERE, "--send-to", receiver.url, code=1)
+
+    now = [error for error in last_health()["errors"] if "over now" not in error]
+    assert any("rejected data" in error for error in now) and "HTTP 503" not in "".join(now)
+
+
 def test_a_second_ctrl_c_does_not_wait_for_the_disk_and_counts_the_rest(script):
     child = script("""
         import threading, otel_ml

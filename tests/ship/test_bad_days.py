@@ -6,6 +6,7 @@ their own, so a failure may take a few runs of its seed to come back.
 
 import contextlib
 import random
+import re
 import signal
 import threading
 import time
@@ -166,13 +167,15 @@ def test_the_accounts_hold_whatever_fails(
     assert local - points(receiver.folder) <= (weather.refused if state["rejected"] else set())
     ratio = receiver.history_bytes / journal_bytes()
     assert ratio <= 2
+    gone = re.search(r"Of those, ([\d,]+) have left", outcome.err)
+    lacking = int(gone[1].replace(",", "")) if gone else 0
     if state["rejected"]:
-        terminal.run(*sync, "--from-start")
+        terminal.run(*sync, "--from-start", code=1 if lacking else 0)
     assert local <= points(receiver.folder)
     for archive in (HERE, receiver.folder):
         health = last_health(archive)
         now = health["destinations"][receiver.url]
-        assert (now["waiting_bytes"], now["rejected"], now["error"]) == (0, 0, None)
+        assert (now["waiting_bytes"], now["rejected"], now["error"]) == (0, lacking, None)
         assert health["dropped"] == stats["dropped"]
     outline = {"interrupted": interrupted, "status": status, "rejected": state["rejected"]}
     record_property("outcome", {"ratio": ratio, "dropped": stats["dropped"], **outline})

@@ -69,6 +69,46 @@ def test_what_one_destination_rejects_is_not_lost_if_another_keeps_it(receiver, 
     assert ctx.stats()["dropped"] == {} and len(points(other.folder)) == 30_000
 
 
+def test_what_was_rejected_and_has_left_the_journal_stays_lacking(receiver, tmp_path, said):
+    receiver.replies = [500]
+    with (
+        HttpReceiver(tmp_path / "other") as other,
+        otel_ml.init(max_disk_mb=0.1, send_to=[receiver.url, other.url], **QUIET) as ctx,
+    ):
+        for first in range(0, 2000, 100):
+            report(ctx, range(first, first + 100))
+            ctx.flush(60)
+
+    (closing,) = said("closed with trouble")
+    assert "cannot be sent again" in closing and "run: otel-ml sync" not in closing
+    rejected = ctx.stats()["destinations"][receiver.url]["rejected"]
+    assert rejected and f"{rejected} rejected" in sync(receiver.url, "--from-start", code=1).out
+    assert last_health()["destinations"][receiver.url]["rejected"] == rejected
+
+
+def test_spans_that_a_backend_does_not_take_give_way_to_values(receiver, monkeypatch):
+    monkeypatch.setattr("otel_ml._record.quota.LONGEST_WAIT_S", 0.1)
+    receiver.otherwise = lambda kind, body: 404 if kind == "traces" else 200
+    with otel_ml.init(max_disk_mb=0.1, send_to=receiver.url, **QUIET) as ctx:
+        for step in range(6000):
+            with ctx.span("step"):
+                ctx.report({"loss": 1}, step=step)
+            if step % 100 == 99:
+                ctx.flush(60)
+
+    dropped = ctx.stats()["dropped"]
+    assert len(points(receiver.folder)) == 6000 and list(dropped) == ["other_records"]
+    assert otel_ml.read().spans().num_rows + dropped["other_records"] == 6001
+
+
+def test_flush_after_close_is_true_if_an_outage_was_made_good(receiver):
+    receiver.replies = [503]
+    with otel_ml.init(send_to=receiver.url, **QUIET) as ctx:
+        report(ctx, range(1))
+
+    assert ctx.stats()["errors"] and ctx.flush()
+
+
 def test_a_burst_past_the_quota_wakes_the_shipper(receiver, monkeypatch):
     monkeypatch.setattr("otel_ml._record.quota.LONGEST_WAIT_S", 60)
     monkeypatch.setattr("otel_ml._ship.destination.Destination.interval_s", 3600)

@@ -257,9 +257,11 @@ class MetricsContext:
             else:
                 run.end("stopped" if run.stop_reason else "finished")
         if self._root:
-            for undo in self._shared.undo:
-                undo()
-            session.close()
+            try:
+                session.close()  # First, so that `handle_sigterm` covers it.
+            finally:
+                for undo in self._shared.undo:
+                    undo()
         elif session.is_child:
             # A pool kills its workers as soon as it has their results.
             session.flush(2)

@@ -10,7 +10,7 @@ from otel_ml._format.layout import Signal
 from otel_ml._model.records import RunKey
 from otel_ml._model.run_info import RunInfo
 from otel_ml._record.run import ActiveRun
-from otel_ml._record.session import Options, Session
+from otel_ml._record.session import Options, Session, has_closed, live_sessions
 from otel_ml._record.steps import StepCounter
 from otel_ml._ship.follower import Follower
 
@@ -36,6 +36,7 @@ _SENT_OPTIONS = ("experiment", "close_timeout_s", "queue_size", "max_disk_mb")
 
 
 def issue(session: Session, run: ActiveRun) -> Ticket:
+    session.mark_close_for_workers()
     options = {name: getattr(session.options, name) for name in _SENT_OPTIONS}
     options.update(directory=str(session.options.directory), trace_id=session.writer.trace_id)
     return Ticket(
@@ -58,6 +59,7 @@ def _followers_of(session: Session) -> list[tuple[str, tuple[Signal, ...], bool]
     return found if len(found) == len(takers) else []
 
 
+_MAX_KEPT = 16
 _sessions: dict[tuple[Path, bool], Session] = {}
 _steps: dict[RunKey, StepCounter] = {}
 _lock = threading.Lock()
@@ -67,9 +69,11 @@ def redeem(ticket: Ticket) -> tuple[Session, ActiveRun]:
     """Starts no thread and writes nothing, since a context may be no more than part of a model."""
     subject, info = RunKey(*ticket["subject"]), RunInfo.from_body(ticket["info"])
     folder, last_step = Path(ticket["folder"]), ticket["last_step"]
-    # A context that is loaded from a file months later must not add to the trial that saved it.
-    ended = ticket["ended"] or process.is_alive(info.process) is False
+    ended = ticket["ended"] or has_closed(folder) or _is_over(subject, info)
     with _lock:
+        if len(_sessions) > _MAX_KEPT:
+            for key in [key for key, kept in _sessions.items() if kept.writer.state == "closed"]:
+                del _sessions[key]
         if (session := _sessions.get((folder, ended))) is None:
             options = {**ticket["options"], "directory": Path(ticket["options"]["directory"])}
             session = _sessions[folder, ended] = Session(Options(**options), parent_folder=folder)
@@ -93,6 +97,14 @@ def redeem(ticket: Ticket) -> tuple[Session, ActiveRun]:
     )
     run.steps, run.stop_reason = steps, ticket["stop_reason"]
     return session, run
+
+
+def _is_over(subject: RunKey, info: RunInfo) -> bool:
+    """A context that is loaded from a file later on must not add to the trial that saved it."""
+    is_alive = process.is_alive(info.process)
+    if is_alive and info.process["pid"] == os.getpid():
+        return not any(session.writer.is_open(subject) for session in live_sessions())
+    return is_alive is False
 
 
 def _is_lower(step: int | None, other: int | None) -> bool:

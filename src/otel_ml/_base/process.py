@@ -25,7 +25,7 @@ def is_alive(description: Mapping[str, Any]) -> bool | None:
         return same and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
-    except (psutil.Error, LookupError, TypeError, ValueError):
+    except (psutil.Error, OSError, LookupError, TypeError, ValueError):
         return None
 
 

@@ -73,6 +73,8 @@ class HealthUpdate:
             if _has_trouble(before) or now["rejected"]:
                 states[name] = state = before | now | {"error": shipper.trouble.error}
                 errors = [OVER + e if trouble.is_over(e, name, state) else e for e in errors]
+                if _has_trouble(state):
+                    errors += [e for e in shipper.trouble.messages if e not in errors]
         if states == body["destinations"]:
             return False
         # The writer's clock may be ahead of ours, and the later report counts.

@@ -10,6 +10,7 @@ SIGNALS: tuple[Signal, ...] = ("logs", "traces")
 OTLP_FILE = re.compile(r"(logs|traces?|metrics|events)(?:_[^/]*)?\.(binpb|jsonl?)(\.gz|\.zst)?$")
 SEGMENT = re.compile(r"(logs|traces)_(\d{8})\.binpb\.gz")
 CURSORS = "cursors"
+CLOSED = ".closed"  # In a journal whose context was pickled, once its writer has closed.
 LAST_STARTS = ".trials"
 
 _CHECKPOINT = re.compile(r"[0-9]{6,}-step-?[0-9]+-[0-9a-f]{8}")

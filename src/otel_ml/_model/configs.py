@@ -1,6 +1,7 @@
 """The settings in a config object of any library, read one by one."""
 
 import argparse
+import contextlib
 import dataclasses
 import inspect
 import re
@@ -38,7 +39,15 @@ def is_config(source: Any) -> bool:
     """Whether an object inside a config is one itself, rather than a model or a dataset."""
     kind = source if isinstance(source, type) else type(source)
     names = (base.__name__.removesuffix("Dict") for base in kind.__mro__)
-    return any(map(_CONFIG_CLASS.search, names))
+    return any(map(_CONFIG_CLASS.search, names)) or _only_holds_data(kind)
+
+
+def _only_holds_data(kind: type) -> bool:
+    """As a section of a config does. Its text would be no more than its class's name."""
+    own = [base for base in kind.__mro__ if base is not object]
+    methods = {name for base in own for name, value in vars(base).items() if callable(value)}
+    sections = {name for name in methods if isinstance(getattr(kind, name, None), type)}
+    return methods - sections <= {"__init__"}
 
 
 def entries_of_config(source: Any) -> Entries | None:
@@ -54,13 +63,16 @@ def entries_of_config(source: Any) -> Entries | None:
         if hasattr(kind, "keys") and hasattr(kind, "__getitem__"):
             return _read(list(source.keys()), source.__getitem__)
         # `hasattr` on the class would miss the methods of a proxy.
-        for export in (getattr(source, name, None) for name in _EXPORTS):
-            if callable(export) and (found := entries(export())) is not None:
-                return found
+        for name in _EXPORTS:
+            with contextlib.suppress(Exception):  # Then its attributes may still be read.
+                if (found := entries(getattr(source, name)())) is not None:
+                    return found
         if isinstance(arguments := getattr(source, "__arguments__", None), Mapping):  # Fiddle's.
             return entries(arguments)
     if isinstance(source, argparse.ArgumentParser):  # In place of what it has parsed.
         return None
+    if isinstance(source, type) and (declared := _declared_defaults(source)) is not None:
+        return iter(declared.items())
     names = _attribute_names(source)
     return _read(names, lambda name: getattr(source, name)) if names else None
 
@@ -98,7 +110,9 @@ def _is_omegaconf(source: Any) -> bool:
 def _declared_fields(source: Any) -> list[str] | None:
     kind = type(source)
     if dataclasses.is_dataclass(source):
-        return [field.name for field in dataclasses.fields(source)]
+        # With what `__post_init__` has added, and defaults that lack an annotation.
+        fields = [field.name for field in dataclasses.fields(source)]
+        return list(dict.fromkeys(fields + _attribute_names(source)))
     if isinstance(source, tuple) and hasattr(kind, "_fields"):
         return list(kind._fields)
     if hasattr(kind, "__attrs_attrs__"):
@@ -107,6 +121,15 @@ def _declared_fields(source: Any) -> list[str] | None:
         return list(kind.__struct_fields__)
     if hasattr(kind, "__pydantic_fields_set__") or hasattr(kind, "__fields_set__"):
         return [name for name, _ in source]
+    return None
+
+
+def _declared_defaults(kind: type) -> dict[str, Any] | None:
+    """Of a class given in place of an instance, where the library has taken its defaults away."""
+    if hasattr(kind, "__attrs_attrs__"):
+        return {field.name: field.default for field in kind.__attrs_attrs__}
+    if hasattr(kind, "__pydantic_fields__"):
+        return {name: field.default for name, field in kind.__pydantic_fields__.items()}
     return None
 
 

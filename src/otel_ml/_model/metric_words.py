@@ -77,14 +77,18 @@ SPREAD = _any_of(
 )
 STATISTIC = _any_of(
     "count|num|n|size|support|delta|diff|gap|change|drop|improvement|slope|since|patience",
+    "degradation|reduction|savings?|gain|increase|decrease|free(?= (rate|ratio))|skill|first|alive",
     "best( [^ ]+)* (epoch|step|iter)|(epoch|step|iter) (of|at) best|steps|epochs",
     "neg(?! log likelihood)|negative(?! (log likelihood|rate))|inv|inverse|minus",
 )
+MISHAP = _any_of("fail(ures|ed|s)|ooms?|crash(es)?|restarts?|retries|timeouts?|hacking")
+# For the name as it is given: `1-ssim`, `val/-elbo`.
+REVERSED = re.compile(r"(?:^|[/(_ ])1 ?- ?[A-Za-z]|(?:^|/)-[A-Za-z]")
 # What may stand beside a measure without being one: `loss_scale`, `rewards/rejected`.
 SETTING = _any_of(
     "weights?|coeff?|coefficient|lambda|alpha|(?<!f )beta|gamma|scale|scaler|factor|thresh(old)?",
     "lr|learning rate|temperature|target|baseline|grad|gradient|(?<!cross )entropy|kl(?! div)",
-    "len|length|tokens|samples|(?<!noise )(?<!distortion )ratio|frac|fraction",
+    "len|length|tokens|samples|(?<!noise )(?<!distortion )ratio|(clip)?frac|fraction",
     "penalty|rejected|attack",
 )
 # scikit-learn negates its errors so that higher is better.

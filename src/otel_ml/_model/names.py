@@ -34,15 +34,16 @@ def words(name: str) -> tuple[str, ...]:
 def known_mode(name: str) -> str | None:
     """Whether it is best at its "min" or at its "max". None if its name leaves any doubt."""
     text = _spelled_out(name)
-    if metric_words.SPREAD.search(text):
+    if metric_words.SPREAD.search(text) or metric_words.REVERSED.search(name):
         return None
     if metric_words.SPEED.search(text):
-        return None if metric_words.LOWER.search(text) else "max"
+        is_bad = metric_words.LOWER.search(text) or metric_words.MISHAP.search(text)
+        return None if is_bad else "max"
     if is_timer(name):
         return None if metric_words.RUNNING_TOTAL.search(text) else "min"
     if metric_words.NEGATED_ERROR.search(text):
         return "max"
-    if metric_words.STATISTIC.search(text):
+    if metric_words.STATISTIC.search(text) or metric_words.MISHAP.search(text):
         return None
     # `kl_loss` is a loss, and `loss_weight` and `weight/loss` are not.
     about = text.rpartition("/")[0] if text.endswith(" loss") else text

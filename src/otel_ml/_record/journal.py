@@ -11,7 +11,7 @@ from otel_ml._base.health import Health
 from otel_ml._format import decode, layout
 from otel_ml._format.counts import values_and_others
 from otel_ml._format.layout import Signal
-from otel_ml._format.segment import Compressor
+from otel_ml._format.segment import Compressor, Position, read_from
 from otel_ml._record.quota import Deletion, Quota, Segment
 
 SEGMENT_BYTES = 4 << 20
@@ -51,6 +51,7 @@ class Journal:
         self.folder = folder
         self.written = self.bytes_written = 0
         self.generation = 0  # Rises when earlier segments may be gone.
+        self.marks_close = False
         self._health, self._quota = health, quota or Quota()
         self._segment_bytes = min(SEGMENT_BYTES, self._quota.limit_bytes / 8)
         self._segments: list[Segment] = []
@@ -100,10 +101,13 @@ class Journal:
         waited = False
         while self.bytes_written - self._bytes_gone >= self._quota.limit_bytes:
             current = [file.segment for file in self._open.values()]
-            if deletion := self._quota.choose([s for s in self._segments if s not in current]):
+            sealed = [segment for segment in self._segments if segment not in current]
+            if deletion := self._quota.choose(sealed):
                 self._delete(deletion)
             elif self._quota.wait(first=not waited):
                 waited = True
+            elif spans := self._quota.choose_unsent_spans(sealed):
+                self._give_up_spans(spans)
             else:
                 self._health.fail(
                     f"quota:{self.folder}",
@@ -139,6 +143,9 @@ class Journal:
             self._seal(signal)
         while self._unwritten:
             self._drop(self._unwritten.popleft())
+        if self.marks_close:
+            with contextlib.suppress(OSError):
+                (self.folder / layout.CLOSED).touch()
 
     def _write(self, signal: Signal, frames: bytes, count: int) -> None:
         if (file := self._open.get(signal)) is None:
@@ -163,6 +170,18 @@ class Journal:
         self._lose("rejected", deletion.values)
         self._health.drop("other_records", deletion.others)
         self._health.mark_over(f"quota:{self.folder}")
+
+    def _give_up_spans(self, spans: Segment) -> None:
+        count = 0
+        with contextlib.suppress(OSError):
+            for frames, _ in read_from(spans.path.read_bytes(), Position(), lambda *_: None):
+                count += values_and_others(decode.Decoder().parse("traces", frames))[1]
+        self._delete(Deletion(spans, 0, count))
+        self._health.fail(
+            f"spans:{self.folder}",
+            f"Spans that cannot be sent have filled max_disk_mb in {self.folder}, so the oldest "
+            "are dropped. Raise it, or let the destination take traces.",
+        )
 
     def _lose(self, reason: str, values: int) -> None:
         self._health.drop(reason, values)

@@ -74,6 +74,13 @@ class Quota:
         crowded = sum(one.segment.size for one in with_rejections) > self.limit_bytes / 2
         return with_rejections[0] if crowded else None
 
+    def choose_unsent_spans(self, sealed: Sequence[Segment]) -> Segment | None:
+        """A last resort, so that a backend which takes only logs does not end the recording."""
+        unsent = [segment for segment in sealed if self.cost_of(segment) is None]
+        has_archive = any(taker.keeps_history for taker in self._takers)
+        are_spans = all(segment.signal == "traces" for segment in unsent)
+        return unsent[0] if unsent and are_spans and has_archive else None
+
     def cost_of(self, segment: Segment) -> Deletion | None:
         """None until it has been offered everywhere, and to some place that keeps history."""
         losses = []

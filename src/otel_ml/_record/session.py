@@ -39,6 +39,11 @@ def live_sessions() -> list["Session"]:
     return list(_live.copy().values())
 
 
+def has_closed(folder: Path) -> bool:
+    """For a journal whose session was told to `mark_close_for_workers`."""
+    return os.path.exists(folder / layout.CLOSED)
+
+
 def is_disabled() -> bool:
     return os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
 
@@ -86,7 +91,7 @@ class Session:
     Made directly, it only writes a journal. `_api.wiring.open_session` adds all else that the
     options ask for. `ship` is given the journal's folder, and opens the destinations.
     With `parent_folder` it is like a forked child of that journal's process: it starts at its first
-    record, in a folder that the parent ships.
+    record, in a folder that the parent ships. Unlike a fork, it stops once the parent has closed.
     """
 
     def __init__(
@@ -107,6 +112,9 @@ class Session:
         self._has_finished = False  # Whether the subject's end has been recorded as `finished`.
         self._written_at_mark: int | None = None
         self._gave_up = False
+        self._sender_folder = parent_folder
+        self._entered_at_look = 0
+        self._cancel_exit: Callable[[], None] = lambda: None
         self._telling, self._closing = threading.Lock(), threading.Lock()
         if is_disabled():
             log.warning("otel_ml: OTEL_SDK_DISABLED is set, so nothing is recorded.")
@@ -157,11 +165,15 @@ class Session:
     def flush(self, timeout_s: float) -> bool:
         """Whether all that was reported before is now on disk and at every destination."""
         if not self.is_open:
-            return self.writer.state != "closed" or not self.trouble()
+            return self.writer.state != "closed" or not self._losses()
         deadline = Deadline(timeout_s)
         recorded = self._record_all(deadline, for_devices=Deadline(timeout_s / 2))
         delivered = self._shipping is None or self._shipping.flush(deadline)
         return recorded and delivered
+
+    def mark_close_for_workers(self) -> None:
+        if self._has_journal:
+            self._journal.marks_close = True
 
     def wait_for_disk(self, timeout_s: float) -> None:
         """Until the inbox has been offered to the disk. It says nothing if time runs out."""
@@ -190,7 +202,10 @@ class Session:
 
     def trouble(self) -> list[str]:
         """All that has gone wrong, in sentences."""
-        lines = self.health.errors
+        return self.health.errors + self._losses()
+
+    def _losses(self) -> list[str]:
+        lines = []
         if dropped := self.stats()["dropped"]:
             lines.append(f"Dropped: {', '.join(f'{n} ({why})' for why, n in dropped.items())}.")
         if self._shipping and self.writer.state == "closed":
@@ -326,15 +341,41 @@ class Session:
         self._quota = Quota(self.options.max_disk_mb * 1e6, self.takers)
         journal = self._journal = Journal(self.folder, self.health, self._quota)
         self._pulse = Pulse(self.writer, self.destinations, lambda: journal.generation)
-        self._recorder = Recorder(
-            self.writer, journal, tell=self.tell, each_tick=self._pulse.beat_if_due
-        )
+        self._recorder = Recorder(self.writer, journal, tell=self.tell, each_tick=self._tick)
         if self._shipping:
             self.takers += self._shipping.shippers
             self._shipping.start(produced=lambda: journal.bytes_written)
         self._has_journal = True
         self.writer.open()
         _live[id(self)] = self
+
+    def _tick(self) -> None:
+        self._pulse.beat_if_due()
+        if self._sender_folder and self.is_open:
+            self._follow_sender(self._sender_folder)
+
+    def _follow_sender(self, folder: Path) -> None:
+        """A pool may serve a whole sweep, and must not keep threads and files for every trial."""
+        entered = self.writer.inbox.entered
+        if has_closed(folder) and self._closing.acquire(blocking=False):
+            for run in self.writer.runs:
+                run.end("stopped")
+            self.writer.shut()
+            if self.writer.inbox.entered != self._entered_at_look:
+                self._warn_unsent("This worker recorded after close()")
+            self.mark_close_for_workers()
+            self._cancel_exit()
+            _live.pop(id(self), None)
+            self._recorder.stop()
+        self._entered_at_look = entered
+
+    def _warn_unsent(self, cause: str) -> None:
+        command = shlex.join(["otel-ml", "sync", str(self.options.directory), "--send-to"])
+        self.health.warn(
+            "unsent",
+            f"{cause}, so the process that called init() will not send its records. To send them, "
+            f"run on {self.writer.origin.host}: {command} DESTINATION",
+        )
 
     def _forget_parent(self) -> None:
         """In a forked child: drop what belongs to the parent, and start nothing."""
@@ -346,17 +387,11 @@ class Session:
     def _open_child(self) -> None:
         """A forked child that reports becomes a writer, in a folder that its parent ships."""
         if not self.folder.is_dir():
-            command = shlex.join(["otel-ml", "sync", str(self.options.directory), "--send-to"])
-            self.health.warn(
-                "parent",
-                f"This worker cannot see {self.folder}, so the process that called init() will not "
-                f"send what it records. To send that, run on {self.writer.origin.host}: {command} "
-                "DESTINATION",
-            )
+            self._warn_unsent(f"This worker cannot see {self.folder}")
         self.writer.origin = new_origin(self.options.experiment)
         self.folder /= self.writer.origin.writer
         self._open()
-        exits.call_at_exit(self.close)
+        self._cancel_exit = exits.call_at_exit(self.close)
 
 
 def _after_fork() -> None:

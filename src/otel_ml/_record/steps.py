@@ -12,6 +12,7 @@ from otel_ml._record.inbox import Report
 from otel_ml._record.scalars import Refused, read_on_host, unwrap
 
 _HIGHEST = limits.STEP_RANGE[-1]
+_MAX_NAME_SETS = 1000
 _BEFORE_ANY: Report = (RunKey("", "", 0), 0, -1, None, {})
 
 
@@ -47,12 +48,14 @@ class StepCounter:
     Callers that have a step set `last` themselves, after `go_back` if the step is lower.
     """
 
-    __slots__ = ("_aside", "_given", "_highest_given", "last")
+    __slots__ = ("_aside", "_given", "_highest_given", "_next_of", "last")
 
     def __init__(self, last_step: int | None = None) -> None:
         self.last = _BEFORE_ANY if last_step is None else (*_BEFORE_ANY[:2], last_step, None, {})
         self._given: dict[Any, dict[Any, int]] = {}  # By group and name.
         self._highest_given = limits.STEP_RANGE[0]
+        # The next free step of each set of names, in a list so that it can be changed in place.
+        self._next_of: dict[tuple[Any, ...], list[int]] = {}
         self._aside: tuple[int, int] | None = None  # A report's step, and the loop's own.
 
     @property
@@ -77,16 +80,22 @@ class StepCounter:
             self._aside = None
         else:
             self._aside = (step, last_step)
+            self.remember(last_step, last_group, last_values)
 
     def stamp(self, subject: RunKey, time_ns: int, group: Any, values: dict[Any, Any]) -> Report:
         """A report at the next step. No name is given a step that it has had from here before."""
         lowest = limits.STEP_RANGE[0]
         if self.last[2] < self._highest_given and (given := self._given.get(group)):
             lowest = max((given[name] + 1 for name in values if name in given), default=lowest)
+        if len(self._next_of) > _MAX_NAME_SETS:
+            self._next_of = {}
+        free = self._next_of.setdefault((group, *values), [lowest])
         step = self.last[2] + 1
         # No `max`, `min` or `if`: another thread could run there, and take the same step.
         step += (lowest - step) * (step < lowest)
+        step += (free[0] - step) * (step < free[0])
         step -= (step - _HIGHEST) * (step > _HIGHEST)
+        free[0] = step + 1
         self.last = report = (subject, time_ns, step, group, values)
         return report
 

@@ -17,6 +17,7 @@ class Account:
         self.cursors: dict[Path, Cursor] = {}
         self._destination, self._root = destination, root
         self._rejected_of_deleted = 0
+        self.beyond_repair = 0  # Of the `rejected`, those that are no longer in a journal.
         # The unsent bytes, with how many this process had written when they were listed.
         self._listed: tuple[dict[tuple[Path, Signal], int], int] = ({}, 0)
 
@@ -42,6 +43,12 @@ class Account:
     def take_listing(self, journals: Journals, produced: int) -> None:
         for path in self.cursors.keys() - journals.keys():
             self._rejected_of_deleted += self.cursors.pop(path).rejected
+        self.beyond_repair = self._rejected_of_deleted + sum(
+            self.cursor(path).rejected_and_deleted(signal, _numbers(files, signal))
+            for path, files in journals.items()
+            for signal in self._destination.signals
+            if self.cursor(path).rejected
+        )
         unsent = {
             (path, signal): _behind(self.cursor(path), signal, files)
             for path, files in journals.items()
@@ -69,6 +76,10 @@ class Account:
         cursor = Cursor(journal, self._destination.name, remembers=self._destination.remembers)
         cursor.load()
         return cursor
+
+
+def _numbers(files: list[SegmentFile], signal: Signal) -> set[int]:
+    return {file.number for file in files if file.signal == signal}
 
 
 def _behind(cursor: Cursor, signal: Signal, files: list[SegmentFile]) -> int:

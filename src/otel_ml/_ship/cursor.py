@@ -11,7 +11,7 @@ import errno
 import hashlib
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -67,6 +67,12 @@ class Cursor:
     def rejected(self) -> int:
         return sum(one.refused for own in self._rejections.values() for one in own.values())
 
+    def rejected_and_deleted(self, signal: Signal, kept: Collection[int]) -> int:
+        """Those that cannot be sent again. `kept` has the segments' numbers, as last listed."""
+        newest = max(kept, default=_DELETED)
+        own = self._rejections[signal].items()
+        return sum(one.refused for number, one in own if number <= newest and number not in kept)
+
     def lacks(self, signal: Signal, number: int, size: int) -> tuple[int, int] | None:
         """The values and other records of a segment that were rejected. None until all is sent."""
         place = self.places[signal]
@@ -103,10 +109,15 @@ class Cursor:
                 file.write(json.dumps(stored).encode())
 
     def rewind(self) -> None:
-        """Start again. Other processes follow once this one has sent something."""
+        """Start again. Other processes follow once this one has sent something.
+
+        What was rejected of segments that are gone stays lacking.
+        """
         self._rewinds += 1
         self.places = dict.fromkeys(SIGNALS, Place())
-        self._rejections = {signal: {} for signal in SIGNALS}
+        for signal, own in self._rejections.items():
+            gone = {number: one for number, one in own.items() if not self._exists(signal, number)}
+            self._rejections[signal] = gone
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[bool]:
@@ -131,11 +142,14 @@ class Cursor:
                 self.load()
             yield free
 
+    def _exists(self, signal: Signal, number: int) -> bool:
+        return (self._journal / segment_name(signal, number)).exists()
+
     def _reject(self, signal: Signal, number: int, rejection: Rejection) -> None:
         own = dict(self._rejections[signal])
         own[number] = rejection.plus(own.get(number, Rejection()))
         for old in sorted(own.keys() - {_DELETED}):
-            if (self._journal / segment_name(signal, old)).exists():
+            if self._exists(signal, old):
                 break
             own[_DELETED] = own.pop(old).plus(own.get(_DELETED, Rejection()))
         self._rejections[signal] = own

@@ -114,6 +114,9 @@ class Delivery:
             to = shipper.destination
             twice = ", which doubles what it did accept" if to.counts_repeats else ""
             advice = self._advice(f"To send the journal again{twice}", to, "--from-start")
+            if gone := shipper.account.beyond_repair:
+                why = f" Of those, {gone:,} have left the journal, and cannot be sent again."
+                advice = why + (advice if gone < count else "")
             lines.append(f"{to.name} lacks what it rejected ({count:,} in all).{advice}")
         return lines
 

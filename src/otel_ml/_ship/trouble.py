@@ -15,6 +15,12 @@ class Trouble:
         self.error: str | None = None
         self._name, self._health = name, health
 
+    @property
+    def messages(self) -> list[str]:
+        """Those that hold now."""
+        beginnings = (_cannot_send(self._name), _rejected(self._name))
+        return [message for message in self._health.errors if message.startswith(beginnings)]
+
     def cannot_send(self, obstacle: Retry, *, data_waits: bool) -> None:
         self.error = scrub(str(obstacle)).rstrip(".")
         message = f"{_cannot_send(self._name)}{self.error}."
@@ -34,8 +40,8 @@ class Trouble:
     def rejected(self, why: str) -> None:
         self._health.fail(
             f"rejected:{self._name}",
-            f"{_rejected(self._name)}{why}. It stays in the journal while there is room, "
-            "and `otel-ml sync --from-start` sends it again.",
+            f"{_rejected(self._name)}{why}. For as long as max_disk_mb lets it stay in the "
+            "journal, `otel-ml sync --from-start` sends it again.",
         )
 
     def nothing_rejected(self) -> None:
@@ -45,7 +51,7 @@ class Trouble:
 def is_over(message: str, name: str, state: Mapping[str, Any]) -> bool:
     """Whether a stored message tells of trouble that a destination in this state no longer has."""
     if message.startswith(_cannot_send(name)):
-        return not state["error"]
+        return not (state["error"] and state["error"] in message)
     return message.startswith(_rejected(name)) and not state["rejected"]
 
 

@@ -38,6 +38,6 @@ def command(
         sent, waiting = (render.size(state[key]) for key in ("sent_bytes", "waiting_bytes"))
         print(f"{render.safe(name)}: sent {sent}, {waiting} waiting, {state['rejected']} rejected")
     if any(state["rejected"] for state in outcome.status.values()):
-        raise Error("Not everything was delivered. Mend the cause, and run the command above.")
+        raise Error("Not everything was delivered: see above for what can be sent again.")
     if not outcome.complete:
         raise Error("Not everything was delivered. Mend the cause above, and run this again.")
