@@ -41,7 +41,7 @@ def test_a_loss_with_no_mode_keeps_both_ends_and_says_so_once(train, said, by):
         ("val/loss", {}, {"val/loss": "max"}, HIGHEST, 9),
         ("latency", {}, {"latency": "min"}, LOWEST, 1),
         ("val/loss", {"mode": "min"}, {}, LOWEST, 1),
-        ("latency", {"mode": "max"}, {"latency": "min"}, HIGHEST, 9),
+        ("margin", {"mode": "max"}, {"margin": "min"}, HIGHEST, 9),
         ("val/acc", {}, {"loss": "min"}, HIGHEST, 9),
     ],
 )

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import pathlib
 import types
+import typing
 
 import attrs
 import ml_collections
@@ -200,6 +201,7 @@ def test_what_lies_beside_declared_fields_is_kept():
     class Run:
         lr: float = 0.1
         size = 32
+        registry: typing.ClassVar = {}
 
         def __post_init__(self):
             self.total = 64

@@ -111,8 +111,9 @@ def _declared_fields(source: Any) -> list[str] | None:
     kind = type(source)
     if dataclasses.is_dataclass(source):
         # With what `__post_init__` has added, and defaults that lack an annotation.
-        fields = [field.name for field in dataclasses.fields(source)]
-        return list(dict.fromkeys(fields + _attribute_names(source)))
+        declared = kind.__dataclass_fields__  # Class variables are among these.
+        others = [name for name in _attribute_names(source) if name not in declared]
+        return [field.name for field in dataclasses.fields(source)] + others
     if isinstance(source, tuple) and hasattr(kind, "_fields"):
         return list(kind._fields)
     if hasattr(kind, "__attrs_attrs__"):
