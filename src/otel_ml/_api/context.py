@@ -109,9 +109,7 @@ class MetricsContext:
                         return
                     if step is None:
                         inbox.entered += count
-                        item = steps.stamp(self._subject, _now_ns(), group, copy)
-                        inbox.items.append(item)
-                        steps.remember(item[2], group, copy)
+                        inbox.items.append(steps.stamp(self._subject, _now_ns(), group, copy))
                         return
         run.report(values, step, group)
 

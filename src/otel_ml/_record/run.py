@@ -120,8 +120,6 @@ class ActiveRun:
         else:
             for pending in report.pending.values():
                 pending.abandon()
-        if step is None:
-            steps.remember(stamped[2], group, names)
 
     def end(
         self,

@@ -3,7 +3,6 @@
 import math
 import numbers
 import operator
-from collections.abc import Collection
 from typing import Any
 
 from otel_ml._base import limits
@@ -11,7 +10,7 @@ from otel_ml._model.records import RunKey
 from otel_ml._record.inbox import Report
 from otel_ml._record.scalars import Refused, read_on_host, unwrap
 
-_HIGHEST = limits.STEP_RANGE[-1]
+_LOWEST, _HIGHEST = limits.STEP_RANGE[0], limits.STEP_RANGE[-1]
 _MAX_NAME_SETS = 1000
 _BEFORE_ANY: Report = (RunKey("", "", 0), 0, -1, None, {})
 
@@ -48,13 +47,12 @@ class StepCounter:
     Callers that have a step set `last` themselves, after `go_back` if the step is lower.
     """
 
-    __slots__ = ("_aside", "_given", "_highest_given", "_next_of", "last")
+    __slots__ = ("_aside", "_highest_given", "_next_of", "last")
 
     def __init__(self, last_step: int | None = None) -> None:
         self.last = _BEFORE_ANY if last_step is None else (*_BEFORE_ANY[:2], last_step, None, {})
-        self._given: dict[Any, dict[Any, int]] = {}  # By group and name.
-        self._highest_given = limits.STEP_RANGE[0]
-        # The next free step of each set of names, in a list so that it can be changed in place.
+        self._highest_given = _LOWEST
+        # The next free step by group and names, in a list so that it can be changed in place.
         self._next_of: dict[tuple[Any, ...], list[int]] = {}
         self._aside: tuple[int, int] | None = None  # A report's step, and the loop's own.
 
@@ -80,33 +78,34 @@ class StepCounter:
             self._aside = None
         else:
             self._aside = (step, last_step)
-            self.remember(last_step, last_group, last_values)
+            free = self._free_step_of(last_group, last_values)
+            if free[0] <= last_step:
+                free[0] = last_step + 1
+            self._highest_given = max(self._highest_given, last_step)
 
     def stamp(self, subject: RunKey, time_ns: int, group: Any, values: dict[Any, Any]) -> Report:
         """A report at the next step. No name is given a step that it has had from here before."""
-        lowest = limits.STEP_RANGE[0]
-        if self.last[2] < self._highest_given and (given := self._given.get(group)):
-            lowest = max((given[name] + 1 for name in values if name in given), default=lowest)
-        if len(self._next_of) > _MAX_NAME_SETS:
-            self._next_of = {}
-        free = self._next_of.setdefault((group, *values), [lowest])
+        lowest = self._after_given(group, values) if self.last[2] < self._highest_given else _LOWEST
+        free = self._free_step_of(group, values)
+        # No call, and no `if`: another thread could run there, and take the same step.
         step = self.last[2] + 1
-        # No `max`, `min` or `if`: another thread could run there, and take the same step.
         step += (lowest - step) * (step < lowest)
         step += (free[0] - step) * (step < free[0])
         step -= (step - _HIGHEST) * (step > _HIGHEST)
         free[0] = step + 1
+        self._highest_given += (step - self._highest_given) * (step > self._highest_given)
         self.last = report = (subject, time_ns, step, group, values)
         return report
 
-    def remember(self, step: int, group: Any, names: Collection[Any]) -> None:
-        """Call it after `stamp`, once the report is queued: a call in between lets others pass."""
-        given = self._given.get(group)
-        if given is None or len(given) > limits.METRIC_NAMES_PER_WRITER:
-            if len(self._given) > limits.KEYS_PER_REPORT:
-                self._given = {}
-            given = self._given[group] = {}
-        for name in names:
-            given[name] = step
-        if step > self._highest_given:
-            self._highest_given = step
+    def _free_step_of(self, group: Any, values: dict[Any, Any]) -> list[int]:
+        if len(self._next_of) > _MAX_NAME_SETS:
+            self._next_of = {}
+        return self._next_of.setdefault((group, *values), [_LOWEST])
+
+    def _after_given(self, group: Any, values: dict[Any, Any]) -> int:
+        """The first step that none of these names has had, alone or beside others."""
+        step = self.last[2] + 1
+        for key, (free,) in self._next_of.copy().items():
+            if free > step and key[0] == group and not values.keys().isdisjoint(key[1:]):
+                step = free
+        return int(step)
