@@ -6,10 +6,12 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 
 import pytest
 
 import otel_ml
+from otel_ml._record import journal
 from support import terminal, wait_for
 from support.accounts import last_health, points, report
 
@@ -227,6 +229,17 @@ def test_ctrl_c_during_close_keeps_the_queue_and_says_how_to_send_it(
     assert {row["trial"]: row["status"] for row in trials} == {"t": status, "fold": "finished"}
     assert command_in(errors)[-2:] == ["--send-to", silent]
     assert last_health()["destinations"][silent]["waiting_bytes"] > 100_000
+
+
+def test_drops_that_close_could_not_wait_for_reach_the_archives_health(monkeypatch):
+    free, write = threading.Event(), journal.Journal._write
+    with otel_ml.init(max_disk_mb=0.01, close_timeout_s=0, sample_interval_s=0) as ctx:
+        monkeypatch.setattr(journal.Journal, "_write", lambda *args: free.wait() and write(*args))
+        report(ctx, range(3000))
+    free.set()
+    wait_for(lambda: not any(one.name.startswith("otel_ml-") for one in threading.enumerate()))
+
+    assert last_health()["dropped"] == ctx.stats()["dropped"] and ctx.stats()["dropped"]["quota"]
 
 
 def test_handle_sigterm_covers_close(script, silent):

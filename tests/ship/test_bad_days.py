@@ -64,7 +64,12 @@ def ctrl_c_in(method, after_s):
     landed = []
 
     def handle(number, frame):
-        if any(one.f_code is method.__code__ for one, _ in traceback.walk_stack(frame)):
+        stack = [one.f_code for one, _ in traceback.walk_stack(frame)]
+        # Python itself swallows what a finalizer raises.
+        in_finalizer = any(
+            code.co_name == "__del__" or "weakref" in code.co_filename for code in stack
+        )
+        if method.__code__ in stack and not in_finalizer:
             landed.append(True)
             raise KeyboardInterrupt
 

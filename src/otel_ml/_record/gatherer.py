@@ -61,6 +61,11 @@ class Gatherer:
         self._weight_out += weight
         return record
 
+    def number(self, record: Record) -> Record:
+        """For one that has not come through the inbox."""
+        record.seq = next(self._numbers)
+        return record
+
     def _take_items(self, most: int) -> int:
         items = self._inbox.items
         reports: list[Report] = []

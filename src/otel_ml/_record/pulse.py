@@ -26,7 +26,7 @@ class Pulse:
     ) -> None:
         self._writer, self._destinations, self._generation = writer, destinations, generation
         self._next_beat, self._next_news = time.monotonic() + HEARTBEAT_S, 0.0
-        self._published: object = ({}, [], {}, None)
+        self._published: tuple[object, ...] = ({}, [], {}, None)
         self._outline: object = None
         self._is_final = False
 
@@ -52,19 +52,34 @@ class Pulse:
         writer, now_ns = self._writer, time.time_ns()
         self._outline = self._outline_now()
         dropped, errors = writer.health.dropped, writer.health.errors
-        states = {name: self._as_recorded(state) for name, state in self._destinations().items()}
+        states = self._states()
         told = {name: _worth_telling(state) for name, state in states.items()}
         news = (dropped, errors, told, self._generation() if dropped or errors else None)
         changed, self._published = news != self._published, news
         if changed:
-            body = clean({"dropped": dropped, "errors": errors, "destinations": states})
-            writer.submit(HealthReport(writer.origin, None, now_ns, HEALTH, body))
+            writer.submit(self._report(dropped, errors, states))
         # Samples expire unless they are repeated.
         if (dropped or errors) and (changed or writer.runs):
             samples = [Sample("otel_ml.dropped", n, {"reason": why}) for why, n in dropped.items()]
             samples.append(Sample("otel_ml.errors", writer.health.error_count))
             writer.submit(HealthSamples(writer.origin, None, now_ns, samples))
         return changed
+
+    def late_report(self) -> HealthReport | None:
+        """For drops that came after the final report, because `close` could not wait for them."""
+        health = self._writer.health
+        if (dropped := health.dropped) == self._published[0]:
+            return None
+        return self._report(dropped, health.errors, self._states())
+
+    def _report(
+        self, dropped: dict[str, int], errors: list[str], states: DestinationStates
+    ) -> HealthReport:
+        body = clean({"dropped": dropped, "errors": errors, "destinations": states})
+        return HealthReport(self._writer.origin, None, time.time_ns(), HEALTH, body)
+
+    def _states(self) -> DestinationStates:
+        return {name: self._as_recorded(state) for name, state in self._destinations().items()}
 
     def _outline_now(self) -> object:
         """What is wrong, with each count to within a factor of two. None if nothing ever was."""

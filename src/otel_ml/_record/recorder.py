@@ -25,7 +25,8 @@ TASK_END_WAIT_S = 1.0
 
 
 class Recorder:
-    """Calls `tell` with each record, and `each_tick` at the start of each tick.
+    """Calls `tell` with each record, `each_tick` at the start of each tick, and `last_record` once
+    all else is written.
 
     While the disk holds it up, a second thread empties the inbox, so that `tell` goes on.
     """
@@ -37,10 +38,12 @@ class Recorder:
         *,
         tell: Callable[[Record], None],
         each_tick: Callable[[], None],
+        last_record: Callable[[], Record | None],
     ) -> None:
         self.finished = threading.Event()
         self._inbox, self._journal, self._health = writer.inbox, journal, writer.health
         self._each_tick, self._is_open = each_tick, writer.is_open
+        self._last_record = last_record
         self._gatherer = Gatherer(writer, tell)
         self._pipeline = Pipeline(writer.origin, journal, self._health)
         # Each has its event, and whether it wants an fsync.
@@ -82,6 +85,8 @@ class Recorder:
         with self._health.guard("Closing the journal"):
             if stuck := sum(len(report[4]) for report in self._inbox.on_device):
                 self._health.drop("device_behind", stuck)
+            if record := self._last_record():
+                self._pipeline.write_numbered(self._gatherer.number(record))
             self._pipeline.close()
         self.finished.set()
         while self._flushes:

@@ -341,7 +341,13 @@ class Session:
         self._quota = Quota(self.options.max_disk_mb * 1e6, self.takers)
         journal = self._journal = Journal(self.folder, self.health, self._quota)
         self._pulse = Pulse(self.writer, self.destinations, lambda: journal.generation)
-        self._recorder = Recorder(self.writer, journal, tell=self.tell, each_tick=self._tick)
+        self._recorder = Recorder(
+            self.writer,
+            journal,
+            tell=self.tell,
+            each_tick=self._tick,
+            last_record=self._pulse.late_report,
+        )
         if self._shipping:
             self.takers += self._shipping.shippers
             self._shipping.start(produced=lambda: journal.bytes_written)
