@@ -1,6 +1,7 @@
 """The records in one OTLP file, whatever its encoding and however damaged."""
 
 import io
+import zlib
 from collections.abc import Iterator
 
 from google.protobuf.message import DecodeError
@@ -10,12 +11,27 @@ from otel_ml._format import decode, layout, otlp_json, segment
 from otel_ml._format.segment import Position
 from otel_ml._model.records import Record
 
+HEAD_BYTES = 1 << 20
+
 _SIGNALS = {"trace": "traces", "events": "logs"}
 _GZIP, _ZSTD, _FLUSHED = b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\x00\x00\xff\xff"
 
 
 def can_grow(key: str) -> bool:
     return layout.SEGMENT.fullmatch(key.rpartition("/")[2]) is not None
+
+
+def is_foreign(key: str, data: bytes) -> bool:
+    """Whether the first HEAD_BYTES show that a JSON file, such as `events.json`, is not OTLP."""
+    head = data[:HEAD_BYTES]
+    if ".binpb" in key.rpartition("/")[2] or head.startswith(_ZSTD):
+        return False
+    if head.startswith(_GZIP):
+        try:
+            head = zlib.decompressobj(segment.GZIP).decompress(head, HEAD_BYTES)
+        except zlib.error:
+            return False
+    return otlp_json.is_foreign(head)
 
 
 class FileReader:
@@ -36,6 +52,8 @@ class FileReader:
             # By content, not by name: some S3 clients unzip what they download.
             if can_grow(self._key) and (self.position.member or self._data[:1] != b"\n"):
                 yield from self._journal()
+            elif is_foreign(self._key, self._data):
+                self.damage.append("it is not OTLP, and is passed over")
             elif self._is_json:
                 yield from self._json(self._inflated())
             else:

@@ -10,6 +10,7 @@ from otel_ml._base.health import log
 from otel_ml._base.secrets import scrub
 from otel_ml._base.text import printable
 from otel_ml._format import layout
+from otel_ml._read.files import HEAD_BYTES, can_grow, is_foreign
 from otel_ml._read.s3 import S3Source
 from otel_ml._storage import address
 from otel_ml._storage.folder import FolderStorage
@@ -28,7 +29,10 @@ class Source(Protocol):
         """Every OTLP file that `selection` admits. Raises ArchiveError."""
 
     def read(self, key: str, offset: int) -> bytes:
-        """The file from `offset` on. Raises OSError for this file, ArchiveError for them all."""
+        """The file from `offset` on. Raises OSError for this file, ArchiveError for them all.
+
+        Of another program's file, it may give only the beginning.
+        """
 
 
 def open_source(uri: str | os.PathLike[str]) -> Source:
@@ -82,6 +86,8 @@ class Folder:
         return entries
 
     def read(self, key: str, offset: int) -> bytes:
+        if not can_grow(key) and is_foreign(key, head := self._storage.head(key, HEAD_BYTES)):
+            return head
         return self._storage.read(key, offset)
 
     def _is_wanted(self, key: str) -> bool:

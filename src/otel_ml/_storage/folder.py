@@ -50,6 +50,10 @@ class FolderStorage:
         with self._open(key, offset, max_bytes) as stream:
             return stream.read()
 
+    def head(self, key: str, size: int) -> bytes:
+        with self._open(key, 0, None) as stream:
+            return stream.read(size)
+
     def write(self, key: str, data: bytes) -> None:
         path = self._root / key
         _make_folder(path.parent)
