@@ -96,7 +96,10 @@ class LightningSequence(Sequence):
         hooks = {"batch start": 4, "batch end": 4, "evaluation": 6, "epoch end": 1}
         fuse, self.offset, self.loaded_step = Fuse(self, error, hooks), offset, None
 
+        reached = set()
+
         def at(hook):
+            reached.add(hook)
             if hook == "start":
                 self.done = offset + self._count()
             if hook == "batch end":
@@ -109,7 +112,8 @@ class LightningSequence(Sequence):
         )
         signal.signal(signal.SIGINT, signal.default_int_handler)  # Lightning leaves it ignored.
         rows = [(step + offset, name, value) for step, name, value in self._new_rows()]
-        return Outcome(rows, trains=True, status=status)
+        # With `max_epochs` reached, Lightning returns without starting a loop.
+        return Outcome(rows, trains=bool(reached), status=status)
 
     def _new_rows(self):
         path = f"{self.trainer.logger.log_dir}/metrics.csv"
