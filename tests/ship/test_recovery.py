@@ -56,28 +56,27 @@ def test_rejected_segments_give_way_and_are_counted_rather_than_end_the_recordin
     assert last_health()["dropped"] == dropped
 
 
-def test_what_one_destination_rejects_is_not_lost_if_another_keeps_it(receiver, tmp_path):
-    receiver.otherwise = 400
+def rotate_beside_a_healthy_one(receiver, folder, steps):
     with (
-        HttpReceiver(tmp_path / "other") as other,
+        HttpReceiver(folder) as other,
         otel_ml.init(max_disk_mb=0.1, send_to=[receiver.url, other.url], **QUIET) as ctx,
     ):
-        for first in range(0, 3000, 100):
+        for first in range(0, steps, 100):
             report(ctx, range(first, first + 100))
             ctx.flush(60)
+    return ctx, other
+
+
+def test_what_one_destination_rejects_is_not_lost_if_another_keeps_it(receiver, tmp_path):
+    receiver.otherwise = 400
+    ctx, other = rotate_beside_a_healthy_one(receiver, tmp_path / "other", 3000)
 
     assert ctx.stats()["dropped"] == {} and len(points(other.folder)) == 30_000
 
 
 def test_what_was_rejected_and_has_left_the_journal_stays_lacking(receiver, tmp_path, said):
     receiver.replies = [500]
-    with (
-        HttpReceiver(tmp_path / "other") as other,
-        otel_ml.init(max_disk_mb=0.1, send_to=[receiver.url, other.url], **QUIET) as ctx,
-    ):
-        for first in range(0, 2000, 100):
-            report(ctx, range(first, first + 100))
-            ctx.flush(60)
+    ctx, _ = rotate_beside_a_healthy_one(receiver, tmp_path / "other", 2000)
 
     (closing,) = said("closed with trouble")
     assert "cannot be sent again" in closing and "run: otel-ml sync" not in closing

@@ -1,11 +1,17 @@
-"""Files that are written whole or not at all."""
+"""Files that are safe to share: written whole or not at all, or locked."""
 
 import contextlib
 import errno
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+from otel_ml._base.forks import close_in_children
+
+if sys.platform != "win32":
+    import fcntl
 
 
 @contextlib.contextmanager
@@ -47,6 +53,19 @@ def open_output(path: Path) -> Iterator[BinaryIO]:
         if path.exists():
             os.chmod(file.name, path.stat().st_mode)
         yield file
+
+
+@contextlib.contextmanager
+def exclusive_lock(path: Path, *, wait: bool) -> Iterator[None]:
+    """Raises OSError: EWOULDBLOCK if another process has it. On Windows it locks nothing."""
+    with contextlib.ExitStack() as stack:
+        if sys.platform != "win32":
+            lock = stack.enter_context(open(path, "ab", 0))
+            close_in_children(lock)
+            fcntl.flock(lock, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # Closing is not enough if native code forked meanwhile: that shares the lock.
+            stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
+        yield
 
 
 def sync_to_disk(path: Path) -> None:

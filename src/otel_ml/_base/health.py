@@ -53,6 +53,11 @@ class Health:
         if count:
             self._dropped[reason] += count
 
+    def drop_records(self, reason: str, values: int, others: int) -> None:
+        """Records that hold no value are counted together, whatever the reason."""
+        self.drop(reason, values)
+        self.drop("other_records", others)
+
     def warn(self, key: str, message: str) -> None:
         """Note, once per key, something the user should change. Logged by `announce`."""
         if key not in self._warned and len(self._warned) < _MAX_MESSAGES:

@@ -6,16 +6,13 @@ import os
 import re
 import shutil
 import stat
-import sys
 import time
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from otel_ml._base import process
+from otel_ml._base.files import exclusive_lock
 from otel_ml._checkpoints.manifest import File, is_safe
-
-if sys.platform != "win32":
-    import fcntl
 
 _SAVING = re.compile(r"saving-([0-9]+)-(?:rank([0-9]+)-)?[0-9a-f]{8}")
 
@@ -123,12 +120,8 @@ def one_at_a_time(home: Path) -> Iterator[None]:
     """Spares the ranks that share a disk from doing the same work, if the disk has locks."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
-            if sys.platform != "win32":
-                home.mkdir(parents=True, exist_ok=True)
-                lock = stack.enter_context(open(home / "lock", "ab"))
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                # Closing is not enough if a child was forked meanwhile: it shares the lock.
-                stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
+            home.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(exclusive_lock(home / "lock", wait=True))
         yield
 
 

@@ -42,9 +42,8 @@ class Relay:
 
     def _only_life_cycle(self, batch: Batch) -> Batch:
         records = list(batch.records())
-        values, others = values_and_others(one for one in records if not _is_life_cycle(one))
-        self._session.health.drop("quota", values)
-        self._session.health.drop("other_records", others)
+        counts = values_and_others(one for one in records if not _is_life_cycle(one))
+        self._session.health.drop_records("quota", *counts)
         return batch.only([_is_life_cycle(record) for record in records])
 
 

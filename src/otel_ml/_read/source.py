@@ -86,8 +86,10 @@ class Folder:
         return entries
 
     def read(self, key: str, offset: int) -> bytes:
-        if not can_grow(key) and is_foreign(key, head := self._storage.head(key, HEAD_BYTES)):
-            return head
+        if not (offset or can_grow(key)):
+            head = self._storage.head(key, HEAD_BYTES)
+            if len(head) < HEAD_BYTES or is_foreign(key, head):
+                return head
         return self._storage.read(key, offset)
 
     def _is_wanted(self, key: str) -> bool:

@@ -194,9 +194,8 @@ class Journal:
 
     def _drop(self, unwritten: _Unwritten, reason: str = "disk_error") -> None:
         signal, frames, tally = unwritten
-        values, others = tally or values_and_others(decode.Decoder().parse(signal, frames))
-        self._health.drop(reason, values)
-        self._health.drop("other_records", others)
+        counts = tally or values_and_others(decode.Decoder().parse(signal, frames))
+        self._health.drop_records(reason, *counts)
 
     def _put(self, file: _OpenSegment, data: bytes) -> None:
         while data:

@@ -102,7 +102,7 @@ class Pipeline:
             if self._work >= _BATCH_WORK:
                 self.flush()
             return
-        _drop(self._health, RecordCounts(values, 0 if values else 1))
+        self._health.drop_records("internal_error", values, 0 if values else 1)
 
     def _emit(self, record: Record, kind: kinds.Kind) -> None:
         attributes: dict[str, Any] = {wire.SEQ: record.seq}
@@ -166,12 +166,7 @@ class _Sink:
             yield_gil()
             self._journal.append(signal, frames, tally)
             return
-        _drop(self._health, tally)
-
-
-def _drop(health: Health, tally: RecordCounts) -> None:
-    health.drop("internal_error", tally.values)
-    health.drop("other_records", tally.others)
+        self._health.drop_records("internal_error", *tally)
 
 
 class _LogExporter(LogRecordExporter):

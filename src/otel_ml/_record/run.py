@@ -47,7 +47,7 @@ class ActiveRun:
 
     def forget_parent(self) -> None:
         """In a forked child, which from now on tells only of the parameters that it adds."""
-        self.info, self._update = self.info.changed(params={}, from_child=True), None
+        self.info = self.info.changed(params={}, from_child=True)
 
     def update(self, **changes: Any) -> None:
         """Change fields of its info. All changes that wait share one place in the queue."""

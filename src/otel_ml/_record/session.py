@@ -302,10 +302,14 @@ class Session:
                     self._mark_end(self._shipping)
             self._pulse.publish_health(final=True)
         finally:
-            self.writer.shut()
-            _live.pop(id(self), None)
-            self._recorder.stop()
+            self._shut()
         self._recorder.finished.wait(max(deadline.remaining_s, LAST_WRITE_S))
+
+    def _shut(self) -> None:
+        """Take no more records. The recorder writes those that it has, and ends."""
+        self.writer.shut()
+        _live.pop(id(self), None)
+        self._recorder.stop()
 
     def _say_how_it_went(self) -> None:
         if not self._recorder.finished.is_set():
@@ -366,13 +370,11 @@ class Session:
         if has_closed(folder) and self._closing.acquire(blocking=False):
             for run in self.writer.runs:
                 run.end("stopped")
-            self.writer.shut()
-            if self.writer.inbox.entered != self._entered_at_look:
-                self._warn_unsent("This worker recorded after close()")
             self.mark_close_for_workers()
             self._cancel_exit()
-            _live.pop(id(self), None)
-            self._recorder.stop()
+            self._shut()
+            if self.writer.inbox.entered != self._entered_at_look:
+                self._warn_unsent("This worker recorded after close()")
         self._entered_at_look = entered
 
     def _warn_unsent(self, cause: str) -> None:

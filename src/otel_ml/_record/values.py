@@ -12,8 +12,6 @@ from otel_ml._record.blocks import name_of
 from otel_ml._record.device import Pending
 from otel_ml._record.scalars import Refused
 
-# Kept here for those who check a step of their own.
-
 # Immutable, and readable as a double at any later time. NumPy's scalars join as they are seen.
 READY: set[type] = {float, int, bool}
 

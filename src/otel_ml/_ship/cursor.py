@@ -10,17 +10,12 @@ import contextlib
 import errno
 import hashlib
 import json
-import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from otel_ml._base.files import atomic_write
-from otel_ml._base.forks import close_in_children
+from otel_ml._base.files import atomic_write, exclusive_lock
 from otel_ml._format.layout import CURSORS, SIGNALS, Signal, segment_name
-
-if sys.platform != "win32":
-    import fcntl
 
 _DELETED = 0  # Stands for all the segments that are gone: their numbers start at 1.
 
@@ -130,12 +125,7 @@ class Cursor:
             try:
                 if self._remembers:
                     self._path.parent.mkdir(exist_ok=True)
-                if self._remembers and sys.platform != "win32":
-                    lock = stack.enter_context(open(self._path.with_suffix(".lock"), "ab", 0))
-                    close_in_children(lock)
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    # Closing is not enough if native code forked meanwhile: that shares the lock.
-                    stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
+                    stack.enter_context(exclusive_lock(self._path.with_suffix(".lock"), wait=False))
             except OSError as error:
                 free = error.errno != errno.EWOULDBLOCK
             if free:
