@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import pickle
 
+import numpy as np
 import pytest
 
 import otel_ml
@@ -66,3 +67,13 @@ def test_the_default_still_reads_as_max_and_a_copy_knows_that_it_was_left_out(tr
     store = pickle.loads(pickle.dumps(copy.deepcopy(dataclasses.replace(store, keep=2))))
 
     assert train(store)[0] == LOWEST | HIGHEST | NEWEST
+
+
+def test_a_masked_score_is_not_the_best(tmp_path):
+    store = otel_ml.Checkpoints("store", keep=1, by="loss", mode="min")
+    with otel_ml.init("e", "t", checkpoints=store, sample_interval_s=0) as ctx:
+        for step, loss in enumerate([0.5, np.ma.array([1.0], mask=[True]).mean(), 0.7]):
+            save(ctx, step, loss=loss)
+
+        assert ctx.best_checkpoint().step == 0
+    assert set(FolderPlace(tmp_path / "store").steps()) == {0, 2}

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -26,6 +27,7 @@ from otel_ml._model.records import Record
 from otel_ml._record import exits
 from otel_ml._record.extensions import Listener
 from otel_ml._record.run import ActiveRun
+from otel_ml._record.scalars import is_missing
 from otel_ml._record.session import Session
 from otel_ml._record.steps import whole_step
 
@@ -183,8 +185,10 @@ def _scores(metrics: Mapping[str, Any] | None, warn: Callable[[str], None]) -> d
     scores = {}
     for name, value in flatten(metrics or {}).items():
         try:
-            # A tensor on a GPU is waited for, as saving the model would anyway.
-            scores[name] = float(value.item() if hasattr(value, "item") else value)
+            if is_missing(value):
+                scores[name] = math.nan
+            else:  # A tensor on a GPU is waited for, as saving the model would anyway.
+                scores[name] = float(value.item() if hasattr(value, "item") else value)
         except Exception:
             warn(f"The checkpoint metric {name!r:.200} is no number, and is left out.")
     return scores

@@ -46,7 +46,7 @@ def read_on_host(value: Any) -> Any:
         raise Refused("bad_value", "it is a duration; report its seconds")
     if isinstance(value, numbers.Real | Decimal):
         return value
-    if _is_missing(value):
+    if is_missing(value):
         return math.nan
     check_is_one_number(value)
     name = type(value).__name__
@@ -73,7 +73,7 @@ def _element_of(value: Any) -> list[Any]:
         element = float(value)
     else:
         return []
-    if element is None or _is_missing(element):
+    if element is None or is_missing(element):
         return [math.nan]
     if type(element) is not type(value) and hasattr(element, "shape"):
         return [read_on_host(element)]
@@ -82,7 +82,7 @@ def _element_of(value: Any) -> list[Any]:
     return [element] if isinstance(element, numbers.Real | Decimal) else []
 
 
-def _is_missing(value: Any) -> bool:
+def is_missing(value: Any) -> bool:
     """NumPy gives the hidden data of a masked element, or 0.0, as if it were the result."""
     if _is_instance(value, "numpy.ma", "MaskedArray"):
         return bool(value.size == 1 and sys.modules["numpy.ma"].is_masked(value))
