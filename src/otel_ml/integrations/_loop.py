@@ -54,6 +54,13 @@ class Loop:
         kept = {"choice": copy.deepcopy(self.choice), "_made_in_pid": self._made_in_pid}
         return Loop, (self._given, self._options), kept
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_options" in state:  # The first release pickled every attribute, and no arguments.
+            fresh = Loop(state["_given"], state["_options"])
+            fresh.choice.trial = state.get("trial")
+            state = vars(fresh)
+        vars(self).update(state)
+
     def __deepcopy__(self, memo: object) -> "Loop":
         # The arguments are shared: a copy of the user's destination would keep what it was sent.
         return copy.copy(self)

@@ -26,11 +26,11 @@ class OtelMLCallback(keras.callbacks.Callback):  # type: ignore[misc]
     # Lets Keras read each batch's results, and call `on_train_batch_end`, on a pool of threads and
     # in any order. Without it, having that method would make every step wait for the device.
     async_safe = True
+    _fit: Fit | None = None  # On the class, because the first release's pickles lack it.
 
     def __init__(self, ctx: "otel_ml.MetricsContext | None" = None, **options: Any) -> None:
         super().__init__()
         self._loop = Loop(ctx, options)
-        self._fit: Fit | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # Keras gives a callback its model anew for each call.
