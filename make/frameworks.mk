@@ -26,6 +26,6 @@ $(FRAMEWORKS)/bin/python:
 $(FRAMEWORKS)/ready: pyproject.toml constraints.txt $(FRAMEWORK_PINS) | $(FRAMEWORKS)/bin/python
 	$(FRAMEWORKS)/bin/python -m pip install --quiet \
 		--constraint constraints.txt --constraint $(FRAMEWORK_PINS) --editable . \
-		accelerate boto3 flask flask-cors hypothesis jax keras lightning 'moto[s3]' optuna \
-		pytest pytest-timeout torch transformers
+		accelerate boto3 flask flask-cors hypothesis jax keras lightning mlflow-skinny 'moto[s3]' \
+		optuna pytest pytest-timeout tensorboard tensorboardX torch transformers wandb
 	touch $@

@@ -24,4 +24,4 @@ def quiet_and_on_loopback(monkeypatch):
     monkeypatch.setenv("OTEL_ML_SAMPLE_INTERVAL_S", "0")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setenv("PYTHONPATH", str(HERE.parent))
+    monkeypatch.setenv("PYTHONPATH", str(HERE.parent), prepend=os.pathsep)

@@ -96,6 +96,14 @@ class Archive:
         """Starts, ends, checkpoints, alarms and changes of health, by time."""
         return self._query(experiment, trial, lambda query: query.events(_checked(names)))
 
+    def stacks(self, *, experiment: str | None = None, trial: str | None = None) -> pa.Table:
+        """Samples of the training thread, pauses for garbage collection, and dumps, by time."""
+        return self._query(experiment, trial, Query.stacks)
+
+    def logs(self, *, experiment: str | None = None, trial: str | None = None) -> pa.Table:
+        """The lines that each rank printed, by time."""
+        return self._query(experiment, trial, Query.logs)
+
     def findings(self, *, experiment: str | None = None, trial: str | None = None) -> pa.Table:
         """What held the experiment back, with the most time lost first: `otel-ml why`."""
         return self._query(experiment, trial, _findings)

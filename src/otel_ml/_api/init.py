@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from otel_ml._api import unattended
 from otel_ml._api.context import MetricsContext, Shared
 from otel_ml._api.wiring import open_session
+from otel_ml._base import capture as captures
 from otel_ml._base import settings
 from otel_ml._collect import launch
 from otel_ml._model.params import check_name, check_params, encodable
@@ -47,6 +48,7 @@ def init(
     max_disk_mb: float | None = None,
     strict: bool | None = None,
     handle_sigterm: bool | None = None,
+    capture: Sequence[str] | str | bool | None = None,
 ) -> MetricsContext:
     """Start a trial, or a new attempt of it. Raises ConfigError; afterwards nothing is raised.
 
@@ -74,6 +76,7 @@ def init(
         queue_size=number("queue_size", queue_size, Options.queue_size, least=1),
         max_disk_mb=number("max_disk_mb", max_disk_mb, Options.max_disk_mb, least=0.01),
         trace_id=ray.trace_id,
+        capture=captures.choose(_first(capture, ray.capture), captures.UNOBTRUSIVE),
         sample_interval_s=number("sample_interval_s", sample_interval_s, 2.0),
         sampler=on_node | ray.sampler,
         checkpoints=setting("checkpoints", checkpoints),

@@ -4,9 +4,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from otel_ml._base.health import Health
+from otel_ml._collect.provenance.collector import ProvenanceCollector
 from otel_ml._collect.sampler import SampleCollector
+from otel_ml._collect.stacks.collector import StackCollector
 from otel_ml._destinations import registry
 from otel_ml._destinations.latest import LatestValues
+from otel_ml._hooks.install import install
 from otel_ml._ray import worker as ray_worker
 from otel_ml._record.extensions import Extension
 from otel_ml._record.session import Options, Session
@@ -29,6 +32,7 @@ def open_session(options: Options) -> Session:
     except BaseException:
         session.close(0)
         raise
+    install(options.capture)
     return session
 
 
@@ -37,6 +41,10 @@ def _extensions(session: Session, latest: LatestValues) -> Iterator[Extension]:
     options = session.options
     if options.sample_interval_s > 0:
         yield SampleCollector(session)
+    if options.capture & {"stacks", "gc"}:
+        yield StackCollector(session, on_stall=lambda: None)
+    if options.capture & {"provenance", "diff"}:
+        yield ProvenanceCollector(session)
     if latest.wanted:
         yield latest
     if options.alarms:

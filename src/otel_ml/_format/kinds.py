@@ -11,6 +11,7 @@ from otel_ml._format import spans, wire
 from otel_ml._format.attributes import unwrap
 from otel_ml._format.layout import Signal
 from otel_ml._model import life_cycle
+from otel_ml._model.console import CONSOLE_LINE, ConsoleLine
 from otel_ml._model.life_cycle import (
     HealthReport,
     HealthSamples,
@@ -21,7 +22,9 @@ from otel_ml._model.life_cycle import (
     RunUpdate,
     TimersPlaced,
 )
+from otel_ml._model.process_exit import PROCESS_EXIT, ProcessExit
 from otel_ml._model.records import HEALTH, Block, Event, Origin, Record, RunKey, Samples, Span
+from otel_ml._model.stacks import STACK_DUMP, STACK_SAMPLES, StackDump, StackSamples
 
 # Takes the writer, the subject, the OTLP log record or span, and its attributes less our own.
 Decode = Callable[[Origin, RunKey | None, Any, Mapping[str, Any]], Record]
@@ -35,7 +38,7 @@ class Kind:
     # None if readers take it for another kind. May raise ValueError or LookupError.
     decode: Decode | None
     # The reader's table for it, or None. Any log record can go into `events`.
-    table: Literal["points", "samples", "events", "spans"] | None
+    table: Literal["points", "samples", "events", "spans", "stacks", "logs"] | None
     signal: Signal = "logs"
     # None if each record has a name of its own.
     event_name: str | None = None
@@ -109,6 +112,10 @@ KINDS = (
     _event(RunEnd, life_cycle.TRIAL_END, life_cycle=True),
     _event(TimersPlaced, life_cycle.TIMERS_PLACED, life_cycle=True, table=None),
     _event(HealthReport, HEALTH, life_cycle=True),
+    _event(ProcessExit, PROCESS_EXIT, life_cycle=True),
+    _event(StackSamples, STACK_SAMPLES, table="stacks"),
+    _event(StackDump, STACK_DUMP, table="stacks"),
+    _event(ConsoleLine, CONSOLE_LINE, table="logs"),
     replace(_SPAN, record_type=RunSpan, decode=None, life_cycle=True),
     replace(_SAMPLES, record_type=HealthSamples, decode=None, life_cycle=True),
 )

@@ -29,6 +29,7 @@ class Membership:
     world_size: int | None = None
     directory: str | None = None
     send_to: Sequence[Any] | None = None
+    capture: Sequence[str] | None = None
     trace_id: str | None = None
     parent_id: str | None = None
     info: RunInfo = field(default_factory=RunInfo)

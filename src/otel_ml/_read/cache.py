@@ -20,7 +20,7 @@ from otel_ml._read.arrow import Array, Columns, take
 from otel_ml._read.part import SCHEMAS, Numeric, OpenPart, Textual
 from otel_ml._version import __version__
 
-LAYOUT = 2
+LAYOUT = 3
 ROW_GROUP = 32_768
 UNUSED_S = 30 * 86_400
 ORPHAN_S = 3_600

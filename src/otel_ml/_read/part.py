@@ -17,10 +17,13 @@ from otel_ml._read.arrow import INT, TEXT, Array, Columns, take
 from otel_ml._read.catalogue import Catalogue
 
 Numeric = Literal["points", "samples"]
-Textual = Literal["events", "spans"]
+Textual = Literal["events", "spans", "stacks", "logs"]
 
+_EVENTS = {"stream": INT, "seq": INT, "time": INT, "name": TEXT, "body": TEXT}
 SCHEMAS: dict[Textual, dict[str, Any]] = {
-    "events": {"stream": INT, "seq": INT, "time": INT, "name": TEXT, "body": TEXT},
+    "events": _EVENTS,
+    "stacks": _EVENTS,
+    "logs": _EVENTS,
     "spans": {"stream": INT, "seq": INT, "start": INT, "end": INT}
     | dict.fromkeys(("name", "error", "trace_id", "span_id", "parent_id", "attributes"), TEXT),
 }
@@ -53,7 +56,7 @@ class OpenPart:
         self._steps, self._times = array("q"), array("q")
         self._tables: dict[tuple[int, tuple[str, ...]], _Tables] = collections.defaultdict(_Tables)
         self._samples: dict[Any, tuple[array[int], array[float]]] = {}
-        self._rows: dict[Textual, list[tuple[Any, ...]]] = {"events": [], "spans": []}
+        self._rows: dict[Textual, list[tuple[Any, ...]]] = {kind: [] for kind in SCHEMAS}
         self._built: dict[Numeric, tuple[Columns, Columns]] = {}
 
     def add(self, record: Record) -> None:
@@ -99,9 +102,9 @@ class OpenPart:
             same[0].append(min(record.time_ns, _LAST_NS))
             same[1].append(value)
 
-    def _add_event(self, stream: int, event: Event) -> None:
+    def _add_event(self, stream: int, event: Event, table: Textual = "events") -> None:
         time_ns, body = min(event.time_ns, _LAST_NS), json_text(event.body)
-        self._rows["events"].append((stream, event.seq, time_ns, event.name, body))
+        self._rows[table].append((stream, event.seq, time_ns, event.name, body))
 
     def _add_span(self, stream: int, span: Span) -> None:
         attributes = json_text({**span.attributes, **(span.error or {})})
@@ -136,4 +139,6 @@ _ADDERS: dict[str, Callable[[OpenPart, int, Any], None]] = {
     "samples": OpenPart._add_samples,
     "events": OpenPart._add_event,
     "spans": OpenPart._add_span,
+    "stacks": functools.partial(OpenPart._add_event, table="stacks"),
+    "logs": functools.partial(OpenPart._add_event, table="logs"),
 }

@@ -13,7 +13,7 @@ from otel_ml._format.layout import Selection
 from otel_ml._model.attempts import Moment
 from otel_ml._model.runs import Run
 from otel_ml._model.trials import Trial
-from otel_ml._read import curves, readings, tables, trial_tables
+from otel_ml._read import curves, logs, readings, stacks, tables, trial_tables
 from otel_ml._read.arrow import Array, Columns, take
 from otel_ml._read.readings import Readings
 from otel_ml._read.scope import Scope
@@ -89,6 +89,12 @@ class Query:
 
     def events(self, names: Sequence[str] = ()) -> Any:
         return tables.events(self._scope, names)
+
+    def stacks(self) -> Any:
+        return stacks.table(self._scope)
+
+    def logs(self) -> Any:
+        return logs.table(self._scope)
 
     # Series, whose points are read only when they are asked for
 

@@ -14,7 +14,7 @@ from otel_ml._read import arrow, curves, series
 from otel_ml._read.arrow import INT, TEXT, TIME, Array, Columns, take
 from otel_ml._read.scope import Scope
 
-_WHO = ("experiment", "trial", "attempt", "rank")
+WHO = ("experiment", "trial", "attempt", "rank")
 
 
 class TimedSpan(NamedTuple):
@@ -34,7 +34,7 @@ def points(scope: Scope, names: Sequence[str], *, as_curves: bool) -> Any:
     if (order := series.reported_order(data, scope.clock_lag_ns)) is not None:
         data = take(data, order)
     columns = {"name": _names(scope, data["name"]), "step": arrow.numbers(data["step"])}
-    return arrow.from_arrays(_who(scope, data["stream"], _WHO) | columns | _reading(data))
+    return arrow.from_arrays(whose(scope, data["stream"], WHO) | columns | _reading(data))
 
 
 def summary(scope: Scope, names: Sequence[str]) -> Any:
@@ -73,13 +73,13 @@ def samples(scope: Scope, names: Sequence[str]) -> Any:
     gpus = arrow.lookup([json.loads(text).get("hw.id") for text in labels], label)
     columns = {"gpu": gpus, "name": _names(scope, data["name"]), **_reading(data)}
     columns["attributes"] = arrow.lookup(labels, label)
-    return arrow.from_arrays(_who(scope, data["stream"], (*_WHO, "host")) | columns)
+    return arrow.from_arrays(whose(scope, data["stream"], (*WHO, "host")) | columns)
 
 
 def spans(scope: Scope) -> Any:
     table = scope.store.table("spans", scope.selected).sort_by([("start", "ascending")])
     start, end = arrow.to_numpy(table["start"]), arrow.to_numpy(table["end"])
-    columns = _who(scope, arrow.to_numpy(table["stream"]), (*_WHO, "host"))
+    columns = whose(scope, arrow.to_numpy(table["stream"]), (*WHO, "host"))
     columns |= {"name": table["name"], "start": arrow.numbers(start, TIME)}
     columns |= {
         "end": arrow.numbers(end, TIME),
@@ -113,7 +113,7 @@ def events(scope: Scope, names: Sequence[str]) -> Any:
     rows = np.array(sorted([*keep, *last_start.values()]), np.int64)
     rows = rows[np.lexsort((seq[rows], when[rows]))]
     table = table.take(arrow.numbers(rows))
-    columns = _who(scope, stream[rows], (*_WHO, "host", "writer"))
+    columns = whose(scope, stream[rows], (*WHO, "host", "writer"))
     columns |= {"name": table["name"], "time": arrow.numbers(when[rows], TIME)}
     return arrow.from_arrays(columns | {"body": table["body"]})
 
@@ -122,7 +122,8 @@ def _names(scope: Scope, ids: Array) -> Any:
     return arrow.lookup(scope.catalogue.names.items, ids)
 
 
-def _who(scope: Scope, stream: Array, names: Sequence[str]) -> dict[str, Any]:
+def whose(scope: Scope, stream: Array, names: Sequence[str]) -> dict[str, Any]:
+    """The columns that say whose each row is, from its stream."""
     columns, attempt = {}, scope.attempt[stream]
     for name in names:
         if name in ("attempt", "rank"):

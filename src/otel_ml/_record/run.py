@@ -1,6 +1,7 @@
 """One process's part in one attempt of a trial."""
 
 import math
+import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -37,6 +38,7 @@ class ActiveRun:
         self.steps = StepCounter()
         self.stop_reason: str | None = None  # Set to ask the loop to stop.
         self.ended = False
+        self.thread_id = threading.get_ident()  # Of the thread that trains, as far as is known.
         self._parent_id, self._span_name, self._release = parent_id, span_name, release
         self._update: QueuedUpdate | None = None
 

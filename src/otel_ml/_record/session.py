@@ -59,6 +59,7 @@ class Options:
     trace_id: str | None = None
 
     # For the collectors and listeners.
+    capture: frozenset[str] = frozenset()  # Of `_base.capture.NAMES`.
     sample_interval_s: float = 0
     sampler: Mapping[str, Any] = field(default_factory=dict)  # Which devices are this process's.
     checkpoints: Any = None

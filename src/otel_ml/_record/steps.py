@@ -47,10 +47,12 @@ class StepCounter:
     Callers that have a step set `last` themselves, after `go_back` if the step is lower.
     """
 
-    __slots__ = ("_aside", "_highest_given", "_next_of", "last")
+    __slots__ = ("_aside", "_highest_given", "_next_of", "last", "timed")
 
     def __init__(self, last_step: int | None = None) -> None:
         self.last = _BEFORE_ANY if last_step is None else (*_BEFORE_ANY[:2], last_step, None, {})
+        # The step under way, where a hook or a callback times every step and reports may be few.
+        self.timed: int | None = None
         self._highest_given = _LOWEST
         # The next free step by group and names, in a list so that it can be changed in place.
         self._next_of: dict[tuple[Any, ...], list[int]] = {}
@@ -68,6 +70,11 @@ class StepCounter:
         if (aside := self._aside) and aside[0] == step:
             step = aside[1]
         return min(step + 1, _HIGHEST)
+
+    @property
+    def current(self) -> int | None:
+        """The step that a stack sample belongs to."""
+        return self.under_way if self.timed is None else self.timed
 
     def go_back(self, step: int, group: Any, values: dict[Any, Any]) -> None:
         """Other names at a lower step, such as an epoch's results, do not take the loop back."""

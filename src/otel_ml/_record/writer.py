@@ -24,6 +24,11 @@ class Writer(Intake):
         """Those that have not ended."""
         return list(self._runs.copy().values())
 
+    @property
+    def newest(self) -> ActiveRun | None:
+        """The open run that started last. What is captured belongs to it."""
+        return next(reversed(self._runs.copy().values()), None)
+
     def is_open(self, subject: RunKey) -> bool:
         return subject.run in self._runs
 

@@ -1,0 +1,1 @@
+"""What made a run: its command, code, packages and machine."""

@@ -1,0 +1,1 @@
+"""Samples of the training thread, pauses for garbage collection, and dumps at a stall."""

@@ -1,0 +1,1 @@
+"""The helper process, which sees what a process cannot see of itself."""

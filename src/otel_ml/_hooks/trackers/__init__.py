@@ -1,0 +1,1 @@
+"""Copies of what a script logs through other trackers."""

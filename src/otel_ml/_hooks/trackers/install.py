@@ -1,0 +1,5 @@
+"""Installs the hooks."""
+
+
+def install() -> None:
+    pass
