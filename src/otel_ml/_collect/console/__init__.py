@@ -1,0 +1,1 @@
+"""Turns the bytes that a process prints into lines worth keeping."""
