@@ -12,7 +12,7 @@ from otel_ml._model.run_info import RunInfo
 from otel_ml._record.run import ActiveRun
 from otel_ml._record.session import Options, Session, has_closed, live_sessions
 from otel_ml._record.steps import StepCounter
-from otel_ml._ship.follower import Follower
+from otel_ml._ship.follower import describe_followers, followers_from
 
 
 class Ticket(TypedDict):
@@ -48,15 +48,8 @@ def issue(session: Session, run: ActiveRun) -> Ticket:
         last_step=run.steps.last_step,
         stop_reason=run.stop_reason,
         ended=run.ended or session.writer.state in ("closed", "disabled"),
-        followers=_followers_of(session),
+        followers=describe_followers(session.takers),
     )
-
-
-def _followers_of(session: Session) -> list[tuple[str, tuple[Signal, ...], bool]]:
-    """What must have a worker's segment before it is deleted. With none, nothing is deleted."""
-    takers = [taker.in_child() for taker in session.takers]
-    found = [(t.name, t.signals, t.keeps_history) for t in takers if isinstance(t, Follower)]
-    return found if len(found) == len(takers) else []
 
 
 _MAX_KEPT = 16
@@ -77,10 +70,7 @@ def redeem(ticket: Ticket) -> tuple[Session, ActiveRun]:
         if (session := _sessions.get((folder, ended))) is None:
             options = {**ticket["options"], "directory": Path(ticket["options"]["directory"])}
             session = _sessions[folder, ended] = Session(Options(**options), parent_folder=folder)
-            session.takers += [
-                Follower(name, signals, keeps_history=keeps_history)
-                for name, signals, keeps_history in ticket["followers"]
-            ]
+            session.takers += followers_from(ticket["followers"])
             if ended:
                 session.writer.shut()
         steps = _steps.get(subject)

@@ -1,6 +1,9 @@
 """Puts a session together. `init` and the Ray callbacks both come through here."""
 
-from collections.abc import Iterator
+import dataclasses
+import os
+import threading
+from collections.abc import Callable, Hashable
 from pathlib import Path
 
 from otel_ml._base.health import Health
@@ -9,49 +12,98 @@ from otel_ml._collect.sampler import SampleCollector
 from otel_ml._collect.stacks.collector import StackCollector
 from otel_ml._destinations import registry
 from otel_ml._destinations.latest import LatestValues
+from otel_ml._helper.collector import HelperCollector
 from otel_ml._hooks.install import install
 from otel_ml._ray import worker as ray_worker
-from otel_ml._record.extensions import Extension
+from otel_ml._record.extensions import Collector, Extension
 from otel_ml._record.session import Options, Session
 from otel_ml._ship.delivery import Delivery
 
 
 def open_session(options: Options) -> Session:
     """Raises ConfigError, and then leaves nothing running. `collect` starts the collectors."""
-    latest = LatestValues()
-
-    def ship(folder: Path, health: Health) -> Delivery:
-        destinations = registry.open_all(options.send_to, latest)
-        return Delivery(folder, options.directory, destinations, health, in_job=True)
-
-    session = Session(options, ship)
-    session.takers += ray_worker.takers_of(options.directory)
-    try:
-        for extension in _extensions(session, latest):
-            session.add(extension)
-    except BaseException:
-        session.close(0)
-        raise
-    install(options.capture)
-    return session
+    return Wiring(options).session
 
 
-def _extensions(session: Session, latest: LatestValues) -> Iterator[Extension]:
-    """The list of collectors and listeners. One that is large is imported only if it is used."""
-    options = session.options
-    if options.sample_interval_s > 0:
-        yield SampleCollector(session)
-    if options.capture & {"stacks", "gc"}:
-        yield StackCollector(session, on_stall=lambda: None)
-    if options.capture & {"provenance", "diff"}:
-        yield ProvenanceCollector(session)
-    if latest.wanted:
-        yield latest
-    if options.alarms:
-        from otel_ml._alarms.live import LiveAlarms
+class Wiring:
+    """A session with all that its options ask for. Raises ConfigError."""
 
-        yield LiveAlarms(session)
-    if options.checkpoints is not None:
-        from otel_ml._checkpoints.manager import CheckpointManager
+    def __init__(self, options: Options) -> None:
+        self._latest, self._changing = LatestValues(), threading.Lock()
+        self._delivery: Delivery | None = None
+        self._added: dict[Hashable, Extension] = {}
 
-        yield CheckpointManager(options.checkpoints, session)
+        def ship(folder: Path, health: Health) -> Delivery:
+            destinations = registry.open_all(options.send_to, self._latest)
+            self._delivery = Delivery(folder, options.directory, destinations, health, in_job=True)
+            return self._delivery
+
+        self.session = Session(options, ship)
+        self.session.takers += ray_worker.takers_of(options.directory)
+        self.helper = HelperCollector(self.session)
+        try:
+            self._match_options()
+        except BaseException:
+            self.session.close(0)
+            raise
+
+    def change(self, options: Options) -> None:
+        """For `otel-ml run`, whose sessions open before the script has said what it wants.
+
+        Destinations and listeners are only ever added.
+        """
+        with self._changing:
+            session, before = self.session, list(self.session.options.send_to)
+            targets = before + [one for one in options.send_to if one not in before]
+            if self._delivery and session.is_open:
+                opened = registry.open_all(targets, self._latest, already_open=len(before))
+                session.takers += self._delivery.add(opened)
+            session.set_options(dataclasses.replace(options, send_to=targets))
+            self.helper.refresh()
+            self._match_options()
+
+    def _match_options(self) -> None:
+        wanted = self._wanted()
+        for key, extension in list(self._added.items()):
+            if key not in wanted and isinstance(extension, Collector):
+                self.session.remove(extension)
+                del self._added[key]
+        for key, make in wanted.items():
+            if key not in self._added:
+                self._added[key] = make()
+                self.session.add(self._added[key])
+        install(self.session.options.capture)
+
+    def _wanted(self) -> dict[Hashable, Callable[[], Extension]]:
+        """The list of collectors and listeners. Each key holds the options that it is made from."""
+        session, options = self.session, self.session.options
+        wanted: dict[Hashable, Callable[[], Extension]] = {}
+        if (interval_s := options.sample_interval_s) > 0:
+            devices = str(options.sampler), os.environ.get("CUDA_VISIBLE_DEVICES")
+            wanted["samples", interval_s, devices] = lambda: SampleCollector(session)
+        if sampled := options.capture & {"stacks", "gc"}:
+            wanted[sampled] = lambda: StackCollector(session, on_stall=self.helper.dump_workers)
+        if described := options.capture & {"provenance", "diff"}:
+            wanted[described] = lambda: ProvenanceCollector(session)
+        if options.capture & {"stacks", "console", "exits"}:
+            wanted["helper"] = lambda: self.helper
+        if self._latest.wanted and not options.on_standby:
+            wanted["latest"] = lambda: self._latest
+        if options.alarms:
+            wanted["alarms", repr(options.alarms)] = lambda: _alarms(session)
+        if options.checkpoints is not None:
+            wanted["checkpoints"] = lambda: _checkpoints(session)
+        return wanted
+
+
+# These are large, and are imported only if they are used.
+def _alarms(session: Session) -> Extension:
+    from otel_ml._alarms.live import LiveAlarms
+
+    return LiveAlarms(session)
+
+
+def _checkpoints(session: Session) -> Extension:
+    from otel_ml._checkpoints.manager import CheckpointManager
+
+    return CheckpointManager(session.options.checkpoints, session)

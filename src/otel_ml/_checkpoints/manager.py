@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from otel_ml._base import limits
 from otel_ml._base.errors import ConfigError
@@ -40,6 +40,7 @@ class CheckpointManager(Listener):
     def __init__(self, store: Checkpoints | str | os.PathLike[str], session: Session) -> None:
         self._store = store if isinstance(store, Checkpoints) else Checkpoints(store)
         self._writer, self._close_timeout_s = session.writer, session.options.close_timeout_s
+        self._stored_as = session.options.stored_as
         self._begin(os.fspath(self._store.uri))
         prepare_storage(self._storage)
         key = hashlib.sha256(os.fsencode(self._storage.uri)).hexdigest()[:8]
@@ -139,8 +140,8 @@ class CheckpointManager(Listener):
             self._begin(self._storage.address)
         if (known := self._trials.get(run.subject.run)) is not None:
             return known
-        experiment = layout.folder("experiment", self._writer.origin.experiment)
-        folder = f"{experiment}/{layout.folder('trial', run.subject.trial)}"
+        experiment = self._folder("experiment", self._writer.origin.experiment)
+        folder = f"{experiment}/{self._folder('trial', run.subject.trial)}"
         stored, home = TrialStore(self._storage, folder), self._home / folder
         trial = TrialCheckpoints(run, self._store, stored, home)
         if run.info.unnamed:
@@ -155,6 +156,9 @@ class CheckpointManager(Listener):
                 'HIGHEST. If lower is better, give Checkpoints mode="min".'
             )
         return self._trials.setdefault(run.subject.run, trial)
+
+    def _folder(self, kind: Literal["experiment", "trial"], name: str) -> str:
+        return layout.folder(kind, self._stored_as.get((kind, name), name))
 
     def _next_turn(self, trial: TrialCheckpoints, step: int) -> CommitTurn:
         if trial.shards is None:

@@ -79,7 +79,8 @@ def _build(modules: Iterable[str]) -> typer.Typer:
     for name in modules:
         module = importlib.import_module(f"{commands.__name__}.{name}")
         if hasattr(module, "command"):
-            app.command(name.rstrip("_"))(module.command)
+            settings = getattr(module, "CONTEXT_SETTINGS", None)
+            app.command(name.rstrip("_"), context_settings=settings)(module.command)
         else:
             app.add_typer(module.app, name=name.rstrip("_"))
     return app

@@ -57,11 +57,21 @@ _CONNECT: dict[str, Callable[[SplitResult, LatestValues], Destination]] = {
 }
 
 
-def open_all(targets: Sequence[Any], latest: LatestValues) -> list[Destination]:
+def keeping_history(targets: Sequence[Any]) -> list[str]:
+    """The addresses that take whole journals, and to which any process may therefore send them."""
+    addresses = (target for target in targets if isinstance(target, str))
+    schemes = {scheme for scheme, connect in _CONNECT.items() if connect in (_otlp, _s3)}
+    return [one for one in addresses if one.strip().partition("://")[0].lower() in schemes]
+
+
+def open_all(
+    targets: Sequence[Any], latest: LatestValues, *, already_open: int = 0
+) -> list[Destination]:
+    """Leaves out the first `already_open` of the targets, and any that repeat them."""
     opened: dict[str, Destination] = {}
     try:
         for number, target in enumerate(targets):
-            if isinstance(target, str) and target in targets[:number]:
+            if number < already_open or (isinstance(target, str) and target in targets[:number]):
                 continue
             try:
                 destination = open_one(target, latest)

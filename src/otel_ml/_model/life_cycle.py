@@ -57,9 +57,17 @@ class RunEnd(Event):
         status: str,
         reason: str | None = None,
         error: Mapping[str, str] | None = None,
+        observed: bool = False,
     ) -> "RunEnd":
-        body = {"status": status, "reason": reason, "error": error}
+        body: dict[str, Any] = {"status": status, "reason": reason, "error": error}
+        if observed:
+            body["observed"] = True
         return cls(origin, subject, time_ns, TRIAL_END, body)
+
+    @property
+    def is_observed(self) -> bool:
+        """Whether another process saw this one end. That outranks what it said of itself."""
+        return self.body.get("observed") is True
 
     @property
     def status(self) -> str:

@@ -4,9 +4,14 @@ import signal
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from otel_ml._model.life_cycle import Ending
 from otel_ml._model.records import Event, Origin, RunKey
 
 PROCESS_EXIT = "otel_ml.process.exit"
+
+# Somebody has ended the work. A shell, and many scripts, exit with 128 more than the signal.
+_STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
+STOP_CODES = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 
 
 class ExitStatus(NamedTuple):
@@ -28,6 +33,14 @@ class ExitStatus(NamedTuple):
     @classmethod
     def from_body(cls, body: Mapping[str, Any]) -> "ExitStatus":
         return cls(body.get("code"), body.get("signal"), bool(body.get("out_of_memory")))
+
+    def ending(self) -> tuple[Ending, dict[str, str] | None]:
+        """What it means for a run that the process did not end itself, and the run's error."""
+        if self.code == 0:
+            return "finished", None
+        if self.signal in _STOP_SIGNALS or self.code in STOP_CODES:
+            return "stopped", None
+        return "failed", {"exception.message": str(self)}
 
     def __str__(self) -> str:
         if self.out_of_memory:

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Purpose = Literal["training", "evaluation"]
+# Under `otel-ml run`, of a run that is not known to train: the command as a whole, a Python
+# process that may yet train, or one that has gone on under other names.
+Role = Literal["command", "candidate", "moved"]
 
 
 def _stored(kind: Any, default: Any = None, *, key: str | None = None) -> Any:
@@ -39,6 +42,10 @@ class RunInfo:
     has_trials: bool = _stored(bool, False)  # It has called `ctx.trial()`.
     purpose: Purpose | None = _stored(str)  # Without it, the run's reports decide.  # noqa: RUF009
     follows: str | None = _stored(str)  # The id of a run that is known to have started earlier.
+
+    # Set by `otel-ml run`.
+    invocation: str | None = _stored(str)  # Shared by all the processes of one command.
+    role: Role | None = _stored(str)  # noqa: RUF009
 
     # Set by `otel-ml import`.
     source: Mapping[str, Any] = _stored(Mapping, dict)

@@ -10,6 +10,7 @@ from otel_ml._model.reports import Reports, has_only_early_timers
 from otel_ml._model.run_info import RunInfo
 
 _NO_INFO = RunInfo()
+_AFTER_ALL = 2**53  # A sequence number that no writer reaches.
 
 
 class Outcome(NamedTuple):
@@ -140,8 +141,9 @@ class Run:
         self.info = info
 
     def _take_end(self, end: RunEnd) -> None:
-        if end.seq >= (self.outcome.seq if self.outcome else self.reopened_seq):
-            self.outcome = Outcome(end.time_ns, end.seq, end.status, end.reason, end.error)
+        seq = _AFTER_ALL if end.is_observed else end.seq
+        if seq >= (self.outcome.seq if self.outcome else self.reopened_seq):
+            self.outcome = Outcome(end.time_ns, seq, end.status, end.reason, end.error)
 
     def state(self) -> dict[str, Any]:
         """In JSON's types."""

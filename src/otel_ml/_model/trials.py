@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from otel_ml._base.strict_json import strict
-from otel_ml._model import failures, grouping, ordering, purposes
+from otel_ml._model import bystanders, failures, grouping, ordering, purposes
 from otel_ml._model.attempts import Attempt, Moment
 from otel_ml._model.nesting import flatten
 from otel_ml._model.records import Record, RunKey
@@ -66,10 +66,11 @@ class Trial:
 
     @property
     def is_shell(self) -> bool:
-        """Whether it is the nameless trial of an `init()` that only started other trials."""
+        """Whether it is nameless and only started other trials, or has moved to another name."""
         return all(
-            run.info.unnamed and run.info.has_trials and not run.error and not run.reports
-            for run in self.runs.values()
+            run.info.role == "moved"
+            or (run.info.unnamed and run.info.has_trials and not run.error and not run.reports)
+            for run in bystanders.ranks_among(list(self.runs.values()))
         )
 
     def status(self, now: Moment) -> str:
@@ -110,7 +111,7 @@ class Trial:
 
     def _arranged(self) -> list[Attempt]:
         if self._starts is None:
-            groups, workers = grouping.group(list(self.runs.values()))
+            groups, workers = grouping.group(bystanders.ranks_among(list(self.runs.values())))
             starts = ordering.in_order([Attempt(runs) for runs in groups])
             if workers:
                 # Afresh, because an attempt remembers what it has worked out from its runs.

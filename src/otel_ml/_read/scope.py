@@ -33,6 +33,9 @@ class Scope:
         for number in np.flatnonzero(self.selected).tolist():
             stream = self.streams[number]
             self._streams_of_run[stream.experiment, stream.trial, stream.run].append(number)
+        for one in self.trials:
+            moved = (run for run in one.runs.values() if run.info.role == "moved")
+            self.selected[self.streams_of(one, moved)] = False
 
         # Positions in `trials` and `starts`, and attempt numbers. A stream of no run has attempt 0.
         self.trial, self.start, self.attempt, self.rank = np.zeros((4, len(self.streams)), np.int64)

@@ -16,8 +16,7 @@ from typing import Any, NamedTuple
 from otel_ml._base.errors import ConfigError
 from otel_ml._model.life_cycle import Ending
 from otel_ml._model.params import describe_error
-
-_STOP_CODES = (None, 0, 128 + signal.SIGINT, 128 + signal.SIGTERM)
+from otel_ml._model.process_exit import STOP_CODES
 
 
 class Cause(NamedTuple):
@@ -40,7 +39,7 @@ def is_stop(error: BaseException) -> bool:
     """Whether an exception means that somebody ended the work, rather than that it broke."""
     if isinstance(error, SystemExit):
         frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-        return error.code in _STOP_CODES or any(map(is_signal_handler, frames))
+        return error.code in (None, 0, *STOP_CODES) or any(map(is_signal_handler, frames))
     pruned = getattr(sys.modules.get("optuna"), "TrialPruned", ())
     return isinstance(error, pruned) or not isinstance(error, Exception)
 

@@ -53,7 +53,6 @@ class Journal:
         self.generation = 0  # Rises when earlier segments may be gone.
         self.marks_close = False
         self._health, self._quota = health, quota or Quota()
-        self._segment_bytes = min(SEGMENT_BYTES, self._quota.limit_bytes / 8)
         self._segments: list[Segment] = []
         self._disk_failures: set[str] = set()
         self._open: dict[Signal, _OpenSegment] = {}
@@ -157,7 +156,7 @@ class Journal:
         self._put(file, file.compressor.add(frames))
         file.segment.count += count
         self.written += count
-        if file.segment.size >= self._segment_bytes:
+        if file.segment.size >= min(SEGMENT_BYTES, self._quota.limit_bytes / 8):
             self._seal(signal)
             # A destination's interval may be longer than a small journal takes to fill.
             if self.bytes_written - self._bytes_gone >= self._quota.limit_bytes / 2:

@@ -60,9 +60,12 @@ class Options:
 
     # For the collectors and listeners.
     capture: frozenset[str] = frozenset()  # Of `_base.capture.NAMES`.
+    on_standby: bool = False  # It may turn out to be no rank, and so publishes no latest values.
     sample_interval_s: float = 0
     sampler: Mapping[str, Any] = field(default_factory=dict)  # Which devices are this process's.
     checkpoints: Any = None
+    # The script's own names, where `otel-ml run` gave others: checkpoints stay where they were.
+    stored_as: Mapping[tuple[str, str], str] = field(default_factory=dict)  # By kind and name.
     alarms: Any = None
     # For a session that records on behalf of other processes: how an alarm stops them, and how
     # it makes their records safe before it does something destructive.
@@ -93,6 +96,7 @@ class Session:
     options ask for. `ship` is given the journal's folder, and opens the destinations.
     With `parent_folder` it is like a forked child of that journal's process: it starts at its first
     record, in a folder that the parent ships. Unlike a fork, it stops once the parent has closed.
+    With `inside`, its journal is a folder of that one, and it lives by itself.
     """
 
     def __init__(
@@ -101,6 +105,7 @@ class Session:
         ship: Callable[[Path, Health], Shipping] | None = None,
         *,
         parent_folder: Path | None = None,
+        inside: Path | None = None,
     ) -> None:
         self.options, self.is_child, self._has_journal = options, False, False
         self.writer = Writer(new_origin(options.experiment), options.queue_size, options.trace_id)
@@ -110,7 +115,7 @@ class Session:
         self._shipping: Shipping | None = None
         self._stopped: list[Extension] = []
         self._subject: RunKey | None = None
-        self._has_finished = False  # Whether the subject's end has been recorded as `finished`.
+        self._has_finished = False
         self._written_at_mark: int | None = None
         self._gave_up = False
         self._sender_folder = parent_folder
@@ -124,7 +129,7 @@ class Session:
             self.folder = parent_folder
             self._forget_parent()
             return
-        self.folder /= self.writer.origin.writer
+        self.folder = (inside or self.folder) / self.writer.origin.writer
         self._shipping = ship(self.folder, self.health) if ship else None
         self._make_folder()
         self._open()
@@ -138,14 +143,34 @@ class Session:
         return self.writer.state == "open"
 
     @property
+    def has_finished(self) -> bool:
+        """Whether the end of its own run has been recorded as `finished`."""
+        return self._has_finished
+
+    @property
     def listeners(self) -> list[Listener]:
         return [one for one in self.extensions if isinstance(one, Listener)]
 
     def add(self, extension: Extension) -> None:
-        """A listener starts now, and a collector at `collect`."""
+        """A listener starts now, and a collector not before `collect`."""
         if isinstance(extension, Listener) and self.is_open:
             extension.start()
+        elif isinstance(extension, Collector) and self.is_open and self._subject:
+            extension.start(self._subject)
         self.extensions.append(extension)
+
+    def remove(self, collector: Collector) -> None:
+        self._stop(collector, "Stopping the samplers", Deadline(LAST_WRITE_S))
+        self.extensions = [one for one in self.extensions if one is not collector]
+        self._stopped.remove(collector)
+
+    def set_options(self, options: Options) -> None:
+        """The experiment and the directory cannot change."""
+        self.options, inbox = options, self.writer.inbox
+        if self.is_open:
+            self._quota.limit_bytes = options.max_disk_mb * 1e6
+            inbox.limit += options.queue_size - inbox.capacity
+            inbox.capacity = options.queue_size
 
     def collect(self, subject: RunKey | None) -> None:
         """Start the collectors. What they find is about `subject`, the process's own run."""

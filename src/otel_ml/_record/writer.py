@@ -18,6 +18,7 @@ class Writer(Intake):
         self._runs: dict[str, ActiveRun] = {}
         self.gpus: Sequence[Mapping[str, str]] | None = None  # None until they have been found.
         self._process = process.describe_self()
+        self.on_change: Callable[[], None] = lambda: None  # Called when a run starts or ends.
 
     @property
     def runs(self) -> list[ActiveRun]:
@@ -51,12 +52,18 @@ class Writer(Intake):
             start_ns=start_ns or time.time_ns(),
             parent_id=parent_id,
             span_name=span_name,
-            release=lambda: self._runs.pop(subject.run, None) is not None,
+            release=lambda: self._release(subject),
         )
         if self.gpus:
             run.info = run.info.changed(gpus=self.gpus)
         run.announce()
+        self.on_change()
         return run
+
+    def _release(self, subject: RunKey) -> bool:
+        if was_open := self._runs.pop(subject.run, None) is not None:
+            self.on_change()
+        return was_open
 
     def set_gpus(self, gpus: Sequence[Mapping[str, str]]) -> None:
         """Name the GPUs of this process's runs, present and future."""
@@ -74,4 +81,4 @@ class Writer(Intake):
         super().forget_parent(open_child)
         for run in self.runs:
             run.forget_parent()
-        self._runs = {}
+        self._runs, self.on_change = {}, lambda: None

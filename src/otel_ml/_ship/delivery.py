@@ -36,13 +36,18 @@ class Delivery:
         self._end: int | None = None
         self._health = health
         self._root, self._directory = root, directory
-        if in_job:
-            _warm_up(destinations)
-        self.shippers = [
-            Shipper(d, root, health, lambda: self._produced(), gentle=in_job) for d in destinations
-        ]
+        self._in_job = in_job
+        self.shippers = self._shippers_for(destinations)
         self._feeds = [Shipper(feed, root, health, lambda: 0) for feed in feeds]
         self._refusals = 0  # As of the last flush.
+
+    def _shippers_for(self, destinations: Sequence[Destination]) -> list[Shipper]:
+        if self._in_job:
+            _warm_up(destinations)
+        return [
+            Shipper(one, self._root, self._health, lambda: self._produced(), gentle=self._in_job)
+            for one in destinations
+        ]
 
     def rewind(self) -> None:
         """Before `start`: forget what was delivered."""
@@ -53,7 +58,16 @@ class Delivery:
     def start(self, produced: Callable[[], int] = lambda: 0) -> None:
         """`produced` gives the bytes that this process has written to the journal so far."""
         self._produced = produced
-        for shipper in self._feeds + self.shippers:
+        self._start(self._feeds + self.shippers)
+
+    def add(self, destinations: Sequence[Destination]) -> list[Shipper]:
+        """After `start`. They too get all that the journals hold."""
+        self._start(added := self._shippers_for(destinations))
+        self.shippers = self.shippers + added
+        return added
+
+    def _start(self, shippers: Sequence[Shipper]) -> None:
+        for shipper in shippers:
             shipper.destination.start(self._health)
             shipper.start()
 

@@ -1,7 +1,9 @@
 """A destination that another process serves, as its stored cursors show it."""
 
 import time
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from otel_ml._format.layout import SIGNALS, Signal
 from otel_ml._ship.cursor import Cursor
@@ -33,3 +35,17 @@ class Follower:
 
     def in_child(self) -> "Follower":
         return self
+
+
+def describe_followers(takers: Sequence[Any]) -> list[tuple[str, tuple[Signal, ...], bool]]:
+    """What must have another process's segment before it is deleted. With none, nothing is."""
+    in_child = [taker.in_child() for taker in takers]
+    found = [(t.name, t.signals, t.keeps_history) for t in in_child if isinstance(t, Follower)]
+    return found if len(found) == len(takers) else []
+
+
+def followers_from(described: Iterable[Any]) -> list[Follower]:
+    return [
+        Follower(name, tuple(signals), keeps_history=keeps_history)
+        for name, signals, keeps_history in described
+    ]

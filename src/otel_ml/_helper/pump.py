@@ -1,0 +1,173 @@
+"""In the helper: passes the job's output on to where it was going, and keeps its lines."""
+
+import collections
+import contextlib
+import os
+import select
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from otel_ml._collect.console.lines import ConsoleLines
+from otel_ml._helper.redirect import PIPE_BYTES, copy_size, write_all
+from otel_ml._model.console import ConsoleStream
+
+TICK_S = 0.2
+_Place = tuple[int, int]  # A file's device and inode.
+
+
+class PrintedLine(NamedTuple):
+    time_ns: int
+    message: str
+    stream: ConsoleStream
+
+
+class Tap:
+    """One stream of one process. Only its pump's thread reads it."""
+
+    def __init__(self, fd: int, stream: ConsoleStream, on_broken: Callable[[], None]) -> None:
+        self.fd, self.on_broken = fd, on_broken
+        self.printed: collections.deque[PrintedLine] = collections.deque()
+        self.lines: ConsoleLines | None = ConsoleLines(
+            lambda time_ns, line: self.printed.append(PrintedLine(time_ns, line, stream))
+        )
+        self.pump: Pump | None = None
+        self.place: _Place = (0, 0)  # Of its writing end.
+
+    def end_lines(self) -> None:
+        if lines := self.lines:
+            self.lines = None
+            lines.close(time.time_ns())
+
+
+class Pump:
+    """One thread for each place that output goes to, so that a slow one holds up no other."""
+
+    def __init__(self, sink: int) -> None:
+        self.sink, self._is_terminal = sink, os.isatty(sink)
+        self.taps: list[Tap] = []  # Newest first: a rank's last words precede its launcher's.
+        self._requests: collections.deque[tuple[Tap, bool, threading.Event]] = collections.deque()
+        self._wake = os.eventfd(0, os.EFD_NONBLOCK)
+        self._has_ended = False
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def add(self, tap: Tap) -> None:
+        """With the lock held."""
+        tap.pump, self.taps = self, [tap, *self.taps]
+        _pumps[tap.place] = self
+        os.eventfd_write(self._wake, 1)
+
+    def drain(self, tap: Tap, *, last: bool) -> threading.Event:
+        """Set once all that was printed is passed on. After the `last`, no more lines are kept."""
+        done = threading.Event()
+        with _lock:
+            if self._has_ended:
+                done.set()
+            else:
+                self._requests.append((tap, last, done))
+                os.eventfd_write(self._wake, 1)
+        return done
+
+    def _run(self) -> None:
+        tick_due = 0.0
+        while not self._end_if_idle():
+            waiting = select.poll()
+            for fd in (self._wake, *(tap.fd for tap in self.taps)):
+                waiting.register(fd, select.POLLIN)
+            ready = dict(waiting.poll(TICK_S * 1000))
+            if self._wake in ready:
+                os.eventfd_read(self._wake)
+            for tap in self.taps:
+                if tap.fd in ready:
+                    self._pass_on(tap)
+            while self._requests:
+                self._drain(*self._requests.popleft())
+            if time.monotonic() >= tick_due:
+                tick_due = time.monotonic() + TICK_S
+                self._tick()
+
+    def _end_if_idle(self) -> bool:
+        """The sink is closed with its last tap, so that whoever reads it sees its end."""
+        with _lock:
+            if self.taps or self._requests:
+                return False
+            self._has_ended = True
+            os.close(self.sink)
+            os.close(self._wake)
+        return True
+
+    def _drain(self, tap: Tap, last: bool, done: threading.Event) -> None:
+        # No more than a pipe holds: a child of the process may go on printing for good.
+        left = 2 * PIPE_BYTES
+        while left > 0 and tap in self.taps and (size := self._pass_on(tap)):
+            left -= size
+        if last:
+            tap.end_lines()
+        done.set()
+
+    def _pass_on(self, tap: Tap) -> int:
+        time_ns = time.time_ns()
+        try:
+            data = os.read(tap.fd, PIPE_BYTES)
+        except BlockingIOError:
+            return 0
+        except OSError:  # A terminal's way to say that all writers have gone.
+            data = b""
+        if not data:
+            self._remove(tap)
+            return 0
+        self._with_lines(tap, lambda lines: lines.feed(data, time_ns))
+        try:
+            write_all(self.sink, data)
+        except OSError:
+            # The process gets its own file back, and meets the error as it would have.
+            self._remove(tap)
+            tap.on_broken()
+        return len(data)
+
+    def _tick(self) -> None:
+        for tap in self.taps:
+            self._with_lines(tap, lambda lines: lines.tick(time.time_ns()))
+            if self._is_terminal:
+                copy_size(self.sink, tap.fd)
+
+    def _with_lines(self, tap: Tap, act: Callable[[ConsoleLines], None]) -> None:
+        """A fault in making lines costs one piece of the record, and none of the output."""
+        if tap.lines:
+            with contextlib.suppress(Exception):
+                act(tap.lines)
+
+    def _remove(self, tap: Tap) -> None:
+        with _lock:
+            self.taps = [one for one in self.taps if one is not tap]
+            del _pumps[tap.place]
+        os.close(tap.fd)
+        with contextlib.suppress(Exception):
+            tap.end_lines()
+
+
+_lock = threading.Lock()
+_pumps: dict[_Place, Pump] = {}  # By the place of each open tap.
+
+
+def attach(tap: Tap, writing: int, sink: int) -> None:
+    """Takes over the tap's writing end and its sink.
+
+    A sink that is another tap is skipped, so a rank's lines are not its launcher's too.
+    """
+    with _lock:
+        tap.place = _place_of(writing)
+        if pump := _pumps.get(_place_of(sink)):
+            os.close(sink)
+        (pump or Pump(sink)).add(tap)
+    os.close(writing)
+
+
+def is_busy() -> bool:
+    return bool(_pumps)
+
+
+def _place_of(fd: int) -> _Place:
+    status = os.fstat(fd)
+    return status.st_dev, status.st_ino

@@ -1,0 +1,128 @@
+"""Leads this process's stdout and stderr through the helper, which passes them on."""
+
+import contextlib
+import fcntl
+import os
+import sys
+import termios
+import threading
+import time
+import tty
+
+from otel_ml._base.forks import close_in_children
+from otel_ml._helper import messages
+from otel_ml._helper.link import HelperLink
+from otel_ml._model.console import ConsoleStream
+
+# How far the job can print ahead of the helper. It is the most that Linux gives by default.
+PIPE_BYTES = 1 << 20
+TAKEN_WITHIN_S = 0.02
+
+
+def redirect_console(link: HelperLink) -> list["Redirect"]:
+    """Streams that lead to one place share a pipe, which keeps their order."""
+    flush_streams()
+    places = {}
+    for fd in (1, 2):
+        with contextlib.suppress(OSError):
+            places[fd] = os.fstat(fd)
+    streams: dict[ConsoleStream, tuple[int, ...]] = {"stdout": (1,), "stderr": (2,)}
+    if len(places) == 2 and os.path.samestat(places[1], places[2]):
+        streams = {"both": (1, 2)}
+    elif reconfigure := getattr(sys.__stdout__, "reconfigure", None):
+        # Or a kill would take the last lines with it. Beside stderr, this would change the order.
+        with contextlib.suppress(OSError, ValueError):
+            reconfigure(line_buffering=True)
+    # A stream that was closed at the start has left its number to one of our own files.
+    usable = {fd for fd in places if os.get_inheritable(fd)}
+    return [Redirect(link, stream, fds) for stream, fds in streams.items() if usable >= set(fds)]
+
+
+def flush_streams() -> None:
+    for stream in (sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()  # type: ignore[union-attr]
+
+
+class Redirect:
+    """It keeps the reading end too: if the helper dies, printing neither fails nor loses a byte."""
+
+    def __init__(self, link: HelperLink, stream: ConsoleStream, fds: tuple[int, ...]) -> None:
+        self.stream, self._fds = stream, fds
+        reading, writing = _terminal_like(fds[0]) if os.isatty(fds[0]) else _pipe()
+        os.set_blocking(reading, False)
+        self._reading = open(reading, "rb", buffering=0)  # noqa: SIM115
+        self._original = open(os.dup(fds[0]), "wb", buffering=0)  # noqa: SIM115
+        close_in_children(self._reading)
+        close_in_children(self._original)
+        self._ours = os.fstat(writing)
+        if link.send("console", [reading, writing, self._original.fileno()], stream=stream):
+            for fd in fds:
+                os.dup2(writing, fd)
+        os.close(writing)
+
+    def wait_until_taken(self) -> None:
+        """A moment at most, so that what has been printed counts for the trial that printed it."""
+        until = time.monotonic() + TAKEN_WITHIN_S
+        with contextlib.suppress(ValueError):
+            while messages.is_ready(self._reading.fileno(), 0) and time.monotonic() < until:
+                time.sleep(0.0002)
+
+    def undo(self) -> None:
+        """The helper goes on serving the children that have inherited the pipe."""
+        self._restore()
+        self._reading.close()
+        self._original.close()
+
+    def take_over(self) -> None:
+        threading.Thread(target=self._pass_on, name="otel_ml-console", daemon=True).start()
+
+    def _restore(self) -> None:
+        for fd in self._fds:
+            with contextlib.suppress(OSError, ValueError):
+                if os.path.samestat(os.fstat(fd), self._ours):  # The job may have its own by now.
+                    os.dup2(self._original.fileno(), fd)
+
+    def _pass_on(self) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            # What waits goes first, or later lines would overtake it.
+            self._copy(PIPE_BYTES)
+            self._restore()
+            while messages.is_ready(self._reading.fileno(), 3600) is False or self._copy(65536):
+                pass
+        self.undo()
+
+    def _copy(self, size: int) -> bool:
+        """Returns whether more may come."""
+        data = self._reading.read(size)
+        write_all(self._original.fileno(), data or b"")
+        return data != b""
+
+
+def write_all(fd: int, data: bytes) -> None:
+    """Waits for room, even if the job has made the file non-blocking."""
+    left = memoryview(data)
+    while left:
+        try:
+            left = left[os.write(fd, left) :]
+        except BlockingIOError:
+            time.sleep(0.005)
+
+
+def copy_size(terminal: int, to: int) -> None:
+    with contextlib.suppress(OSError):
+        fcntl.ioctl(to, termios.TIOCSWINSZ, fcntl.ioctl(terminal, termios.TIOCGWINSZ, bytes(8)))
+
+
+def _pipe() -> tuple[int, int]:
+    reading, writing = os.pipe()
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
+    return reading, writing
+
+
+def _terminal_like(terminal: int) -> tuple[int, int]:
+    reading, writing = os.openpty()
+    tty.setraw(writing)  # The real terminal turns newlines into what it needs, once.
+    copy_size(terminal, reading)
+    return reading, writing

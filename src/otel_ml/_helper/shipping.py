@@ -1,0 +1,29 @@
+"""In the helper: sends the journals of a process that hangs or has ended."""
+
+import os
+from pathlib import Path
+
+from otel_ml._base.errors import ConfigError
+from otel_ml._base.health import Health
+from otel_ml._base.timing import Deadline
+from otel_ml._destinations import registry
+from otel_ml._destinations.latest import LatestValues
+from otel_ml._helper.messages import Message
+from otel_ml._ship.delivery import Delivery
+
+
+def ship(described: Message) -> list[str]:
+    """Within the process's own deadline. Returns what was not sent, in sentences."""
+    if not described["send_to"]:
+        return []
+    os.environ.update(described["environment"])
+    deadline = Deadline(described["timeout_s"])
+    try:
+        destinations = registry.open_all(described["send_to"], LatestValues())
+    except ConfigError as error:
+        return [str(error)]
+    folder, directory = Path(described["folder"]), Path(described["directory"])
+    delivery = Delivery(folder, directory, destinations, Health(), in_job=False)
+    delivery.start()
+    delivery.close(deadline)
+    return delivery.unsent()

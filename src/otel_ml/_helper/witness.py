@@ -1,0 +1,122 @@
+"""In the helper: turns what is seen of a process into records of the run that it concerns."""
+
+import collections
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from otel_ml._helper.messages import Message
+from otel_ml._helper.pump import PrintedLine
+from otel_ml._model.console import ConsoleLine
+from otel_ml._model.life_cycle import RunEnd
+from otel_ml._model.process_exit import ExitStatus, ProcessExit
+from otel_ml._model.records import Origin, Record, RunKey
+from otel_ml._model.stacks import DumpReason, StackDump, ThreadStack
+
+if TYPE_CHECKING:
+    from otel_ml._helper.side_journal import SideJournal
+
+# A run that moves to other names takes this many of its lines along.
+MAX_MOVED_LINES = 5000
+
+
+class _Period(NamedTuple):
+    since_ns: int
+    folder: str
+    subject: RunKey
+    keeps_lines: bool
+
+
+class Witness:
+    """Takes the states that `HelperCollector` describes."""
+
+    def __init__(self) -> None:
+        self._state: Message = {"version": -1, "capture": ()}
+        self._periods: collections.deque[_Period] = collections.deque(maxlen=1000)
+        self._described: dict[str, Message] = {}  # By folder, as are the journals.
+        self._journals: dict[str, SideJournal] = {}
+        self._movable: collections.deque[PrintedLine] = collections.deque(maxlen=MAX_MOVED_LINES)
+
+    def wants(self, capture: str) -> bool:
+        return capture in self._state["capture"]
+
+    def follow(self, state: Message) -> None:
+        if state["version"] <= self._state["version"]:
+            return
+        self._state, folder = state, state["journal"]["folder"]
+        self._described[folder] = state["journal"]
+        period = _Period(
+            state["since_ns"], folder, RunKey(*state["subject"]), self.wants("console")
+        )
+        if state["has_moved"] and self._periods and self._periods[-1].folder != folder:
+            self._periods.clear()
+            self._periods.append(period)
+            for _ in range(len(self._movable)):
+                self.line(self._movable.popleft())
+        else:
+            self._periods.append(period)
+
+    def line(self, line: PrintedLine) -> None:
+        if not self._periods:
+            return
+        earlier = (one for one in reversed(self._periods) if one.since_ns <= line.time_ns)
+        period = next(earlier, self._periods[0])
+        if period.keeps_lines:
+            self._write(period.folder, lambda origin: ConsoleLine.of(origin, period.subject, *line))
+        if self._state["may_move"]:
+            self._movable.append(line)
+
+    def dump(
+        self,
+        reason: DumpReason,
+        step: int | None,
+        threads: list[ThreadStack],
+        worker: str | None = None,
+    ) -> None:
+        if not (threads and self.wants("stacks")):
+            return
+        _, folder, subject, _ = self._periods[-1]
+
+        def make(origin: Origin) -> Record:
+            now_ns = time.time_ns()
+            return StackDump.of(
+                origin, subject, now_ns, reason=reason, step=step, threads=threads, worker=worker
+            )
+
+        self._write(folder, make)
+        self._journals[folder].wait_for_disk()
+
+    def exit(self, time_ns: int, status: ExitStatus) -> None:
+        """Also ends the runs that the process did not, or that it wrongly took for finished."""
+        state, (_, folder, subject, _) = self._state, self._periods[-1]
+        self._write(folder, lambda origin: ProcessExit.of(origin, subject, time_ns, status))
+        if status.code is None and status.signal is None:
+            return
+        ending, error = status.ending()
+        keys = state["open"] + (state["finished_at_exit"] if ending != "finished" else [])
+        for key in keys:
+
+            def make(origin: Origin, key: RunKey = RunKey(*key)) -> Record:  # noqa: B008
+                reason = None if ending == "finished" else str(status)
+                return RunEnd.of(
+                    origin, key, time_ns, status=ending, reason=reason, error=error, observed=True
+                )
+
+            self._write(folder, make)
+
+    def close(self) -> None:
+        while self._journals:
+            self._journals.popitem()[1].close()
+
+    def ship(self) -> list[str]:
+        from otel_ml._helper.shipping import ship
+
+        return [line for described in list(self._described.values()) for line in ship(described)]
+
+    def _write(self, folder: str, make: Callable[[Origin], Record]) -> None:
+        if folder not in self._journals:
+            # Only now: the helper of a job that never hangs stays small.
+            from otel_ml._helper.side_journal import SideJournal
+
+            self._journals[folder] = SideJournal()
+        self._journals[folder].write(self._described[folder], make)

@@ -1,0 +1,1 @@
+"""`otel-ml run`: the command that it starts, and what happens in its Python processes."""

@@ -1,0 +1,193 @@
+"""The process of `otel-ml run` itself: it starts the command, and records what no rank does."""
+
+import contextlib
+import errno
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from otel_ml._api.opening import OpenTrial, default_trial
+from otel_ml._api.request import TrialRequest, resolve
+from otel_ml._base import capture, settings
+from otel_ml._base.health import log
+from otel_ml._destinations import registry
+from otel_ml._destinations.latest import LatestValues
+from otel_ml._helper import starting
+from otel_ml._helper.collector import attendance
+from otel_ml._model.process_exit import ExitStatus, ProcessExit
+from otel_ml._record.session import is_disabled
+from otel_ml._run import invocation as posts
+from otel_ml._run import programs, requests
+from otel_ml._run.invocation import Invocation, TrialNames, task_of_this_process
+from otel_ml._run.signals import SignalRelay, exit_like
+from otel_ml._run.standby import Standby
+
+LOOK_S = 0.05
+# The command's own run samples the machine if no Python process has joined by then.
+ALONE_AFTER_S = 5.0
+# Beyond the ranks' own deadline, for the helper to learn how they ended.
+SETTLE_S = 5.0
+_OF_THE_COMMAND = frozenset({"console", "exits", "provenance", "diff"})
+
+
+def run(command: Sequence[str], arguments: Mapping[str, Any]) -> NoReturn:
+    """Takes `init`'s arguments, as text. Raises ConfigError before the command starts."""
+    invocation = _prepare(command, arguments)
+    record = None if is_disabled() else CommandRecord(invocation)
+    relay = SignalRelay()
+    try:
+        # The command gets the files that we were given. Our own are closed when it starts.
+        child = subprocess.Popen(command, close_fds=False)
+    except OSError as error:
+        print(f"otel-ml: cannot run {command[0]!r}: {error.strerror}.", file=sys.stderr, flush=True)
+        returncode = 127 if error.errno == errno.ENOENT else 126
+    else:
+        returncode = _wait(child, relay, record)
+    with contextlib.suppress(KeyboardInterrupt):
+        relay.close()
+        if record:
+            record.end(returncode)
+    exit_like(returncode)
+
+
+def _wait(
+    child: "subprocess.Popen[bytes]", relay: SignalRelay, record: "CommandRecord | None"
+) -> int:
+    while True:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            returncode = child.wait(LOOK_S)
+            if record:
+                record.note_exit(child.pid, returncode)
+            return returncode
+        relay.pass_on(child)
+        if record:
+            record.follow_script()
+
+
+def _prepare(command: Sequence[str], arguments: Mapping[str, Any]) -> Invocation:
+    """Check the options, and put them in the environment, where the command's processes look."""
+    chosen = capture.choose(arguments.get("capture"), capture.EVERYTHING)
+    request = resolve({**arguments, "capture": None, "params": None, "modes": None})
+    exported = {name: value for name, value in arguments.items() if value is not None}
+    exported["capture"] = ",".join(sorted(chosen)) or "none"
+    given = list(requests.names_in(arguments, request))
+    options = request.options
+    if "directory" in given:  # The command may change its working directory.
+        exported["directory"] = options.directory
+    if options.alarms:
+        exported["alarms"] = os.path.abspath(os.path.expanduser(options.alarms))
+    send_to = [one for one in options.send_to if not isinstance(one, settings.Inherited)]
+    exported["send_to"] = ",".join(one for one in send_to if "," not in one)
+    os.environ.update({f"OTEL_ML_{k.upper()}": str(v) for k, v in exported.items() if v != ""})
+    _check(resolve({"send_to": send_to}))
+
+    helper = None
+    with contextlib.suppress(OSError):  # Each process says so, if it misses one.
+        helper = None if is_disabled() else starting.start()
+    trial = request.trial or default_trial(request.job.job)
+    invocation = Invocation(
+        id=os.urandom(8).hex(),
+        pid=os.getpid(),
+        names=TrialNames(str(options.directory), options.experiment, trial),
+        given=given,
+        send_to=send_to,
+        task=task_of_this_process(),
+        helper_path=helper and str(helper.path),
+    )
+    if not is_disabled():
+        os.environ[posts.COMMAND_VARIABLE] = json.dumps(list(command))[:100_000]
+        os.environ.pop(programs.ANCESTOR_VARIABLE, None)
+        invocation.export()
+    return invocation
+
+
+def _check(request: TrialRequest) -> None:
+    """A rank cannot refuse a setting: that would cost the job."""
+    options = request.options
+    kept = registry.keeping_history(options.send_to)  # These are opened in a moment.
+    others = requests.for_rank([one for one in options.send_to if one not in kept], request.rank)
+    for destination in registry.open_all(others, LatestValues()):
+        destination.close()
+    if options.alarms:
+        from otel_ml._alarms.language import rules
+
+        rules.gather(options.alarms)
+
+
+class CommandRecord:
+    """The command's own run. Readers take it for rank 0 only if no Python process is one."""
+
+    def __init__(self, invocation: Invocation) -> None:
+        self._invocation, self._began = invocation, time.monotonic()
+        self._has_followed = False
+        self._open(invocation.names)
+
+    def follow_script(self) -> None:
+        """The launcher's lines belong with the trial, under whatever names its script chose."""
+        if self._has_followed or not (posted := self._invocation.posted(posts.NAMES)):
+            return
+        self._has_followed = True
+        with self._trial.session.health.guard("Following the script's names"):
+            names = TrialNames(*json.loads(posted))
+            if names != self._invocation.names:
+                self._standby.stop()
+                self._trial.run.update(role="moved")
+                attendance().until_exit = attendance().has_moved = True
+                self._trial.context.close()
+                attendance().until_exit = False
+                self._open(names)
+
+    def note_exit(self, pid: int, returncode: int) -> None:
+        if folder := self._invocation.helper:
+            folder.note_exit(pid, returncode)
+
+    def end(self, returncode: int) -> None:
+        ended_ns, status = time.time_ns(), ExitStatus.of(returncode)
+        with self._trial.session.health.guard("Ending the command's run"):
+            self.follow_script()
+            self._standby.stop()
+            run, session = self._trial.run, self._trial.session
+            if "exits" in session.options.capture:
+                session.writer.submit(
+                    ProcessExit.of(run.writer.origin, run.subject, ended_ns, status)
+                )
+            ending, error = status.ending()
+            run.end(ending, error, reason=str(status) if returncode else None, time_ns=ended_ns)
+            try:
+                self._wait_for_ranks(session.options.close_timeout_s + SETTLE_S)
+            finally:
+                self._trial.context.close()
+
+    def _wait_for_ranks(self, timeout_s: float) -> None:
+        link = attendance().link
+        reply = link.ask("settle", timeout_s) if link else None
+        for line in reply["unsent"] if reply else ():
+            log.warning("otel_ml: %s", line)
+        failure = self._invocation.posted(posts.FAILURES)
+        if failure and not self._has_company():
+            log.warning(
+                "otel_ml: only the command's console and exit were recorded, because its Python "
+                "cannot import otel_ml (%s). Install otel-ml there.",
+                failure,
+            )
+
+    def _has_company(self) -> bool:
+        posted = map(self._invocation.posted, (posts.CANDIDATE, posts.TRAINING))
+        return any(text is not None for text in posted)
+
+    def _open(self, names: TrialNames) -> None:
+        request = requests.automatic(self._invocation, names, None, "command")
+        options = request.options
+        request = request.changed(handle_sigterm=False).with_options(
+            capture=options.capture & _OF_THE_COMMAND, sample_interval_s=0
+        )
+        attendance().may_move = True
+        self._trial = OpenTrial(request)
+        self._standby = Standby(self._trial, options.sample_interval_s, self._is_alone)
+
+    def _is_alone(self) -> bool:
+        return time.monotonic() - self._began > ALONE_AFTER_S and not self._has_company()
