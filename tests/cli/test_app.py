@@ -14,7 +14,8 @@ from support.terminal import run
 def test_the_help_lists_commands_in_order_of_need():
     words = [line.strip("│ ").split(" ")[0] for line in run("--help").out.splitlines()]
 
-    assert words[words.index("demo") :][:5] == ["demo", "ls", "show", "export", "sql"]
+    first = ["demo", "ls", "show", "logs", "export", "sql"]
+    assert [word for word in words if word in first] == first
     assert cli("--version").stdout.startswith("otel-ml 0.")
 
 

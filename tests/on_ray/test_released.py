@@ -1,17 +1,12 @@
 """A sweep that the first release began is restored by this one."""
 
-import io
 import subprocess
 import sys
-import tarfile
 import tempfile
-
-import pytest
 
 import otel_ml
 from support import ROOT, ray_cluster
-
-RELEASED = "6699f98"
+from support.released import released_source  # noqa: F401
 
 SWEEP = """
 import os, pathlib, sys, tempfile
@@ -42,16 +37,6 @@ else:
 """
 
 
-@pytest.fixture
-def released_source(tmp_path):
-    packed = subprocess.run(["git", "archive", RELEASED, "src"], cwd=ROOT, capture_output=True)
-    if packed.returncode:
-        pytest.skip(f"this copy's history does not have commit {RELEASED}")
-    with tarfile.open(fileobj=io.BytesIO(packed.stdout)) as files:
-        files.extractall(tmp_path / "released", filter="data")
-    return tmp_path / "released/src"
-
-
 def run_sweep(phase, source):
     with tempfile.TemporaryDirectory(prefix="ray") as temp:
         env = ray_cluster.environment(temp)
@@ -63,7 +48,7 @@ def run_sweep(phase, source):
     ray_cluster.assert_no_bug(done.stderr)
 
 
-def test_a_tune_experiment_of_the_first_release_is_restored(needs_ray, released_source, tmp_path):
+def test_a_tune_experiment_of_the_first_release_is_restored(needs_ray, released_source, tmp_path):  # noqa: F811
     run_sweep("begin", released_source)
     archive = otel_ml.read(tmp_path / "sweep/otel-ml-data")
     assert archive.trials()["status"].to_pylist() == ["failed"]

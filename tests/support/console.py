@@ -1,6 +1,9 @@
-"""Plays bytes and time to the line assembler."""
+"""Plays bytes and time to the line assembler, and writes lines into an archive."""
+
+import time
 
 from otel_ml._collect.console.lines import ConsoleLines
+from otel_ml._model.console import ConsoleLine
 
 TICK_NS = 200_000_000
 
@@ -34,3 +37,11 @@ def lines_of(*chunks, environment=None):
     for chunk in chunks:
         console.feed(chunk)
     return console.close()
+
+
+def record_lines(writer, subject, *messages, time_ns=None, stream="stdout"):
+    """As the process that reads a rank's pipes does. `subject` may also be a run."""
+    subject = getattr(subject, "subject", subject)
+    for message in messages:
+        line = ConsoleLine.of(writer.origin, subject, time_ns or time.time_ns(), message, stream)
+        assert writer.submit(line)

@@ -1,9 +1,86 @@
-"""The table of logs."""
+"""The table of printed lines: whole, or what is new of it."""
 
+import collections
+import json
+from array import array
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
+from otel_ml._read import arrow, tables
+from otel_ml._read.arrow import TEXT, TIME, Array
 from otel_ml._read.scope import Scope
+
+# One array holds at most 2 GiB of text.
+_CHUNK_ROWS = 1 << 14
 
 
 def table(scope: Scope) -> Any:
-    return scope.store.table("logs", scope.selected)
+    stored = scope.store.whole_table("logs")
+    return _lines(scope, stored, np.flatnonzero(scope.selected[arrow.to_numpy(stored["stream"])]))
+
+
+class LogCursor:
+    """Gives each line once, in whatever order lines arrive. For queries about the same thing."""
+
+    def __init__(self) -> None:
+        self._generation: object = None
+        self._rows_seen = 0
+        # By writer. When a file goes, as under a quota, the store reads all the others again.
+        self._given: dict[str, array[int]] = collections.defaultdict(lambda: array("q"))
+
+    def take_new(self, scope: Scope) -> Any:
+        is_read_again = scope.catalogue is not self._generation
+        first = 0 if is_read_again else self._rows_seen
+        stored = scope.store.whole_table("logs").slice(first)
+        stream, seq, when = (arrow.to_numpy(stored[name]) for name in ("stream", "seq", "time"))
+        ids = np.where(seq >= 0, seq, -when)  # Another program's record may have no number.
+        is_new, taken = scope.selected[stream], []
+        for number in np.unique(stream[is_new]).tolist():
+            own, given = np.flatnonzero(stream == number), self._given[scope.streams[number].writer]
+            if is_read_again:
+                is_new[own] = ~np.isin(ids[own], np.array(given, np.int64))
+            taken.append((given, ids[own[is_new[own]]]))
+        found = _lines(scope, stored, np.flatnonzero(is_new))
+        for given, new_ids in taken:
+            given.frombytes(new_ids.tobytes())
+        self._generation, self._rows_seen = scope.catalogue, first + len(stored)
+        return found
+
+
+def _lines(scope: Scope, stored: Any, rows: Array) -> Any:
+    stream, seq, when = (arrow.to_numpy(stored[name])[rows] for name in ("stream", "seq", "time"))
+    # Streams are numbered as files are met, which differs from one reading to the next.
+    writer = np.unique([one.writer for one in scope.streams], return_inverse=True)[1]
+    order = np.lexsort((seq, writer[stream], scope.rank[stream], when))
+    columns = tables.whose(scope, stream[order], (*tables.WHO, "host"))
+    columns["time"] = arrow.numbers(when[order], TIME)
+    bodies = _bodies(stored["body"], rows)
+    streams, messages = [], []
+    for start in range(0, len(order), _CHUNK_ROWS):
+        read = [_read(bodies[at]) for at in order[start : start + _CHUNK_ROWS].tolist()]
+        streams.append(arrow.column([name for name, _ in read], TEXT))
+        messages.append(arrow.column([message for _, message in read], TEXT))
+    columns["stream"] = pa.chunked_array(streams, TEXT)
+    columns["message"] = pa.chunked_array(messages, TEXT)
+    return arrow.from_arrays(columns)
+
+
+def _bodies(column: Any, rows: Array) -> list[str]:
+    """Chunk by chunk: Arrow's `take` would join all the text first."""
+    found, start = [], 0
+    for chunk in column.chunks:
+        own = rows[slice(*np.searchsorted(rows, (start, start + len(chunk))))] - start
+        found += (chunk if len(own) == len(chunk) else chunk.take(arrow.numbers(own))).to_pylist()
+        start += len(chunk)
+    return found
+
+
+def _read(text: str) -> tuple[str | None, str]:
+    """The stream and the message. A body that is not as we write it is shown whole, as JSON."""
+    body = json.loads(text)
+    stream, message = body.get("stream"), body.get("message")
+    if not isinstance(stream, str):
+        stream = None
+    return stream, message if isinstance(message, str) else text

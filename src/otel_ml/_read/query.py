@@ -15,6 +15,7 @@ from otel_ml._model.runs import Run
 from otel_ml._model.trials import Trial
 from otel_ml._read import curves, logs, readings, stacks, tables, trial_tables
 from otel_ml._read.arrow import Array, Columns, take
+from otel_ml._read.logs import LogCursor
 from otel_ml._read.readings import Readings
 from otel_ml._read.scope import Scope
 from otel_ml._read.store import Store
@@ -95,6 +96,9 @@ class Query:
 
     def logs(self) -> Any:
         return logs.table(self._scope)
+
+    def new_logs(self, cursor: LogCursor) -> Any:
+        return cursor.take_new(self._scope)
 
     # Series, whose points are read only when they are asked for
 

@@ -83,8 +83,12 @@ class Store:
         )
 
     def table(self, kind: Textual, streams: Array) -> Any:
-        whole = pa.concat_tables([part.table(kind) for part in self._parts])
+        whole = self.whole_table(kind)
         return whole.take(arrow.numbers(np.flatnonzero(streams[arrow.to_numpy(whole["stream"])])))
+
+    def whole_table(self, kind: Textual) -> Any:
+        """Of all streams. Rows keep their places for as long as the catalogue is the same."""
+        return pa.concat_tables([part.table(kind) for part in self._parts])
 
     @property
     def _parts(self) -> list[Part]:
