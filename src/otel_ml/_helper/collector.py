@@ -72,7 +72,6 @@ class Attendance:
         self.link: HelperLink | None = None
         # Set under `otel-ml run`, where the watch outlasts the sessions, as a traceback does.
         self.until_exit = False
-        self.may_move = self.has_moved = False  # See `_run/rank.py`.
         self._collectors: list[HelperCollector] = []
         self._redirects: list[Redirect] | None = None
         self._state: Message = {}
@@ -111,10 +110,8 @@ class Attendance:
             finished_at_exit=[],
             capture=sorted(capture),
             journal=collector.describe_journal(),
-            may_move=self.may_move,
-            has_moved=self.has_moved,
+            has_moved=run.info.role == "moved",
         )
-        self.has_moved = False
         if "console" in capture and self._redirects is None and link.is_open:
             from otel_ml._helper.redirect import redirect_console
 
@@ -196,12 +193,12 @@ class Attendance:
         if message is None:
             redirects, self._redirects = self._redirects or [], []
             for redirect in redirects:
-                redirect.take_over()
+                redirect.replace_helper()
             for collector in self._collectors:
                 if collector.session.options.capture & {"console", "exits"}:
                     collector.session.health.fail(
                         "helper",
-                        "The helper process has died or hangs, so the console and the exit code "
+                        "The helper process has died, so the console and the exit code "
                         "are no longer recorded. The job goes on.",
                     )
         elif message["kind"] == "broken":

@@ -15,14 +15,14 @@ from otel_ml._base.forks import close_in_children
 from otel_ml._helper import messages
 from otel_ml._helper.messages import BEAT_S, HelperFolder, Message
 
-# Counted in beats and not by the clock, which goes on while a scheduler suspends the job.
-MAX_UNANSWERED = 10
+# After this many beats without an answer, the helper may have been left suspended.
+MAX_UNANSWERED = 2
 
 
 class HelperLink:
     """Raises OSError if no helper listens. `beat` gives what is said with each sign of life.
 
-    `on_message` is called on the link's thread, and with None if the helper has died or hangs.
+    `on_message` is called on the link's thread, and with None if the helper has died.
     """
 
     def __init__(
@@ -78,23 +78,25 @@ class HelperLink:
         self._thread.join(0.1)
 
     def _run(self) -> None:
-        unanswered, due = 0, 0.0
-        while unanswered <= MAX_UNANSWERED:
+        unanswered, due, helper_pid = 0, 0.0, None
+        while True:
             if (now := time.monotonic()) >= due:
                 due, unanswered = now + BEAT_S, unanswered + 1
                 self.send("beat", **self._beat())
+                if unanswered > MAX_UNANSWERED and helper_pid:
+                    with contextlib.suppress(OSError):
+                        os.kill(helper_pid, signal.SIGCONT)  # Or printing would come to wait.
             if not messages.is_ready(self._socket.fileno(), due - now):
                 continue
             if (message := messages.receive(self._socket)) is None:
                 break
-            unanswered = 0
+            unanswered, helper_pid = 0, message.get("pid", helper_pid)
             if reply := self._replies.get(message.get("id", "")):
                 reply.put(message)
             else:
                 self._on_message(message)
         was_open, self.is_open = self.is_open, False
         if was_open:
-            self.send("leaving")
             self._on_message(None)
         for reply in list(self._replies.values()):
             reply.put(None)

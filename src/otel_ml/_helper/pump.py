@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from otel_ml._collect.console.lines import ConsoleLines
-from otel_ml._helper.redirect import PIPE_BYTES, copy_size, write_all
+from otel_ml._helper.redirect import PIPE_BYTES, copy_size
 from otel_ml._model.console import ConsoleStream
 
 TICK_S = 0.2
@@ -119,7 +119,7 @@ class Pump:
             return 0
         self._with_lines(tap, lambda lines: lines.feed(data, time_ns))
         try:
-            write_all(self.sink, data)
+            _write_all(self.sink, data)
         except OSError:
             # The process gets its own file back, and meets the error as it would have.
             self._remove(tap)
@@ -166,6 +166,16 @@ def attach(tap: Tap, writing: int, sink: int) -> None:
 
 def is_busy() -> bool:
     return bool(_pumps)
+
+
+def _write_all(fd: int, data: bytes) -> None:
+    """Waits for room, even if the job has made the file non-blocking."""
+    left = memoryview(data)
+    while left:
+        try:
+            left = left[os.write(fd, left) :]
+        except BlockingIOError:
+            time.sleep(0.005)
 
 
 def _place_of(fd: int) -> _Place:

@@ -3,9 +3,9 @@
 import contextlib
 import fcntl
 import os
+import subprocess
 import sys
 import termios
-import threading
 import time
 import tty
 
@@ -71,11 +71,23 @@ class Redirect:
     def undo(self) -> None:
         """The helper goes on serving the children that have inherited the pipe."""
         self._restore()
-        self._reading.close()
-        self._original.close()
+        self._close()
 
-    def take_over(self) -> None:
-        threading.Thread(target=self._pass_on, name="otel_ml-console", daemon=True).start()
+    def replace_helper(self) -> None:
+        """`cat` keeps the order, serves our children, and needs no GIL. It is no child of ours."""
+        try:
+            os.set_blocking(self._reading.fileno(), True)
+            subprocess.run(
+                ["/bin/sh", "-c", "exec 3<&0; command -p cat <&3 &"],
+                stdin=self._reading,
+                stdout=self._original,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+                check=True,
+            )
+        except (OSError, ValueError, subprocess.SubprocessError):
+            self._restore()
+        self._close()
 
     def _restore(self) -> None:
         for fd in self._fds:
@@ -83,30 +95,9 @@ class Redirect:
                 if os.path.samestat(os.fstat(fd), self._ours):  # The job may have its own by now.
                     os.dup2(self._original.fileno(), fd)
 
-    def _pass_on(self) -> None:
-        with contextlib.suppress(OSError, ValueError):
-            # What waits goes first, or later lines would overtake it.
-            self._copy(PIPE_BYTES)
-            self._restore()
-            while messages.is_ready(self._reading.fileno(), 3600) is False or self._copy(65536):
-                pass
-        self.undo()
-
-    def _copy(self, size: int) -> bool:
-        """Returns whether more may come."""
-        data = self._reading.read(size)
-        write_all(self._original.fileno(), data or b"")
-        return data != b""
-
-
-def write_all(fd: int, data: bytes) -> None:
-    """Waits for room, even if the job has made the file non-blocking."""
-    left = memoryview(data)
-    while left:
-        try:
-            left = left[os.write(fd, left) :]
-        except BlockingIOError:
-            time.sleep(0.005)
+    def _close(self) -> None:
+        self._reading.close()
+        self._original.close()
 
 
 def copy_size(terminal: int, to: int) -> None:

@@ -1,6 +1,7 @@
 """In the helper: one process, from when it connects until it has left or ended."""
 
 import contextlib
+import os
 import signal
 import socket
 import struct
@@ -47,7 +48,10 @@ class ServedProcess:
     def run(self) -> None:
         try:
             while self._is_connected and not self._has_left and not self._process.has_ended:
-                self._serve()
+                try:
+                    self._serve()
+                except Exception:  # It costs a record. To hang up would say that the helper died.
+                    time.sleep(TICK_S)
             while self._is_connected and self._take_message(0):
                 pass
             if not self._has_left:
@@ -93,7 +97,7 @@ class ServedProcess:
 
     def _on_beat(self, message: Message) -> None:
         self._beat = message
-        self._reply(message)
+        self._reply(message, pid=os.getpid())
         self._memory_kills.look()
         if "state" in message:
             self._on_state(message)

@@ -43,17 +43,20 @@ class Witness:
     def follow(self, state: Message) -> None:
         if state["version"] <= self._state["version"]:
             return
-        self._state, folder = state, state["journal"]["folder"]
+        has_moved, folder = self._state.get("has_moved"), state["journal"]["folder"]
+        self._state = state
         self._described[folder] = state["journal"]
         period = _Period(
             state["since_ns"], folder, RunKey(*state["subject"]), self.wants("console")
         )
-        if state["has_moved"] and self._periods and self._periods[-1].folder != folder:
+        if has_moved and self._periods[-1].folder != folder:
             self._periods.clear()
             self._periods.append(period)
             for _ in range(len(self._movable)):
                 self.line(self._movable.popleft())
         else:
+            if self._periods and self._periods[-1].subject != period.subject:
+                self._movable.clear()
             self._periods.append(period)
 
     def line(self, line: PrintedLine) -> None:
@@ -63,7 +66,6 @@ class Witness:
         period = next(earlier, self._periods[0])
         if period.keeps_lines:
             self._write(period.folder, lambda origin: ConsoleLine.of(origin, period.subject, *line))
-        if self._state["may_move"]:
             self._movable.append(line)
 
     def dump(

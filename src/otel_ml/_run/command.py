@@ -136,7 +136,7 @@ class CommandRecord:
             if names != self._invocation.names:
                 self._standby.stop()
                 self._trial.run.update(role="moved")
-                attendance().until_exit = attendance().has_moved = True
+                attendance().until_exit = True
                 self._trial.context.close()
                 attendance().until_exit = False
                 self._open(names)
@@ -185,7 +185,6 @@ class CommandRecord:
         request = request.changed(handle_sigterm=False).with_options(
             capture=options.capture & _OF_THE_COMMAND, sample_interval_s=0
         )
-        attendance().may_move = True
         self._trial = OpenTrial(request)
         self._standby = Standby(self._trial, options.sample_interval_s, self._is_alone)
 

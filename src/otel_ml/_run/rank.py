@@ -199,7 +199,7 @@ class AutomaticRank:
         if trial and (names, waiting.rank) != (self._names, trial.run.subject.rank):
             self._leave(trial)
             trial = None
-        attendance().until_exit, attendance().may_move = True, True
+        attendance().until_exit = True
         if trial is None:
             trial = OpenTrial(waiting)
             self._trial, self._names = trial, names
@@ -218,7 +218,6 @@ class AutomaticRank:
         """A run that has reported stays what it is."""
         if not trial.session.writer.reported:
             trial.run.update(role="moved")
-            attendance().has_moved = True
         trial.context.close()
 
     def _before_close(self, trial: OpenTrial) -> None:

@@ -3,85 +3,93 @@
 import contextlib
 import os
 import queue
-import re
 import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
+
+from otel_ml._helper.messages import is_ready
 
 _NAMES = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "ABRT", "XCPU", "WINCH")
 PASSED_ON = [getattr(signal, f"SIG{name}") for name in _NAMES if hasattr(signal, f"SIG{name}")]
 # A scheduler signals a job's processes one by one.
 SAME_SIGNAL_S = 0.05
+REMEMBERED_S = 2.0
+
+# It blocks the signals from its birth, and names each that it is sent. It ends with its input.
+_LISTENER = """
+import _thread, os, signal
+_thread.start_new_thread(lambda: (os.read(0, 1), os._exit(0)), ())
+while True:
+    os.write(1, bytes([signal.sigwait(signal.pthread_sigmask(signal.SIG_BLOCK, ()))]))
+"""
 
 
 class SignalRelay:
     """The command is in our process group, so Ctrl-C and most schedulers reach it directly.
 
     A second signal would make many programs skip their last checkpoint. To tell the two cases
-    apart, an idle process of the group blocks all these signals, and shows which it was sent.
+    apart, an idle process of the group says which signals it was sent too.
     """
 
     def __init__(self) -> None:
         self._received: queue.SimpleQueue[int] = queue.SimpleQueue()
-        self._before: dict[int, Any] = {}
-        self._idle = _start_idle()
-        for number in PASSED_ON:
-            if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup, for the command too.
-                self._before[number] = signal.signal(number, lambda n, _: self._received.put(n))
+        self._sent_to_all: list[tuple[int, float]] = []  # With when we learned of it.
+        self._listener = _start_listener()
+        # One that is ignored, as under nohup, is to be ignored by the command too.
+        self._handled = [one for one in PASSED_ON if signal.getsignal(one) != signal.SIG_IGN]
+        for number in self._handled:
+            signal.signal(number, lambda number, _: self._received.put(number))
 
     def pass_on(self, child: "subprocess.Popen[bytes]") -> None:
-        if self._received.empty():
+        if not (numbers := [self._received.get() for _ in range(self._received.qsize())]):
             return
         time.sleep(SAME_SIGNAL_S)
-        numbers = [self._received.get() for _ in range(self._received.qsize())]
-        sent_to_all = self._sent_to_all(numbers)
+        now = time.monotonic()
+        recent = [one for one in self._sent_to_all if now - one[1] < REMEMBERED_S]
+        self._sent_to_all = recent + [(number, now) for number in self._ask_listener()]
         with contextlib.suppress(ProcessLookupError):
             shares_group = os.name != "posix" or os.getpgid(child.pid) == os.getpgrp()
             for number in numbers:
-                if not (shares_group and number in sent_to_all):
+                if not (self._was_sent_to_all(number) and shares_group):
                     child.send_signal(number)
 
     def close(self) -> None:
         """From now on Ctrl-C and SIGTERM cut our own closing short, and others are ignored."""
-        for number in self._before:
+        for number in self._handled:
             stops = number in (signal.SIGINT, signal.SIGTERM)
             signal.signal(number, signal.default_int_handler if stops else signal.SIG_IGN)
-        _end(self._idle)
+        if self._listener:
+            self._listener.kill()
+            self._listener.communicate()
 
-    def _sent_to_all(self, numbers: list[int]) -> set[int]:
-        pending = None
-        with contextlib.suppress(OSError):
-            if self._idle:
-                status = Path(f"/proc/{self._idle.pid}/status").read_text()
-                pending = re.search(r"ShdPnd:\s*(\w+)", status)
-        if pending is None:  # The best guess: these come from a terminal.
-            return {signal.SIGINT, getattr(signal, "SIGQUIT", 0)} if os.isatty(0) else set()
-        if found := {number for number in numbers if int(pending[1], 16) >> (number - 1) & 1}:
-            used, self._idle = self._idle, _start_idle()
-            _end(used)
-        return found
+    def _was_sent_to_all(self, number: int) -> bool:
+        if found := next((one for one in self._sent_to_all if one[0] == number), None):
+            self._sent_to_all.remove(found)
+        return found is not None or os.name != "posix"
+
+    def _ask_listener(self) -> bytes:
+        """Waiting signals come lowest first, so the highest marks the end of the answer."""
+        said = b""
+        if (listener := self._listener) and listener.stdout:
+            listener.send_signal(signal.SIGIO)
+            while signal.SIGIO not in said and is_ready(listener.stdout.fileno(), REMEMBERED_S):
+                said += os.read(listener.stdout.fileno(), 64) or bytes([signal.SIGIO])
+        return said
 
 
-def _start_idle() -> "subprocess.Popen[bytes] | None":
-    if sys.platform != "linux":
+def _start_listener() -> "subprocess.Popen[bytes] | None":
+    if os.name != "posix":
         return None
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [*PASSED_ON, signal.SIGIO])
     try:
-        nowhere = subprocess.DEVNULL
-        return subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere)
+        command, pipe = [sys.executable, "-I", "-S", "-c", _LISTENER], subprocess.PIPE
+        return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
     except OSError:
         return None
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def _end(idle: "subprocess.Popen[bytes] | None") -> None:
-    if idle:
-        idle.kill()
-        idle.communicate()
 
 
 def exit_like(returncode: int) -> NoReturn:

@@ -1,0 +1,207 @@
+"""Which processes under `otel-ml run` become ranks, and of which trial."""
+
+import json
+import subprocess
+import sys
+import urllib.request
+
+import otel_ml
+from support import free_port, wait_for
+from support.under_run import RUN, lines, rows, run, started, trials, write
+
+SAYS_ITS_RANK = "import os; print('rank', os.environ.get('SLURM_PROCID'))"
+
+
+def srun(command, tasks=2):
+    """What srun gives its tasks."""
+    step = f"SLURM_JOB_ID=77 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS={tasks}"
+    each = f"{step} SLURM_PROCID=$r SLURM_LOCALID=$r {' '.join(command)}"
+    return ["bash", "-c", f"echo launching; for r in $(seq 0 {tasks - 1}); do {each} & done; wait"]
+
+
+def test_the_tasks_of_srun_are_the_ranks_and_the_launcher_is_none():
+    run(srun(write(SAYS_ITS_RANK)), "-e", "llama", "--params", '{"lr": 0.1}')
+
+    assert trials("experiment", "status", "attempts", "ranks", "params") == [
+        ("llama", "finished", 1, 2, '{"lr": 0.1}')
+    ]
+    assert {row["rank"]: row["message"] for row in rows("logs")} == {
+        None: "launching",
+        0: "rank 0",
+        1: "rank 1",
+    }
+
+
+def test_a_run_for_each_task_of_srun_makes_one_trial():
+    subprocess.run(srun([*RUN, *write(SAYS_ITS_RANK)]), check=True, capture_output=True)
+
+    assert trials("trial", "attempts", "ranks") == [("slurm-77.0", 1, 2)]
+
+
+def test_a_scripts_helpers_and_a_shells_one_liners_are_no_ranks():
+    write("print('from the tool')", "tool.py")
+    job = write("""
+        import multiprocessing, subprocess, sys
+        if __name__ == "__main__":
+            subprocess.run([sys.executable, "tool.py"])
+            for method in ("fork", "spawn"):
+                with multiprocessing.get_context(method).Pool(1) as pool:
+                    pool.map(abs, [1])
+    """)
+
+    run(["sh", "-c", f"{sys.executable} -c pass; {' '.join(job)}"])
+
+    assert trials("status", "attempts", "ranks") == [("finished", 1, 1)]
+    assert lines(rank=0) == ["from the tool"]
+
+
+def test_the_commands_end_counts_when_none_of_its_scripts_shows_that_it_trains():
+    job = " ".join(write("import sys; sys.exit(int(sys.argv[1]))"))
+
+    run(["sh", "-c", f"{job} 0 && {job} 5"], code=5)
+
+    assert trials("status", "attempts", "error") == [("failed", 1, "exit code 5")]
+
+
+def test_the_same_name_again_is_a_new_attempt():
+    job = write("""
+        import otel_ml, sys
+        otel_ml.init().report({"loss": 1.0}, step=int(sys.argv[1]))
+        sys.exit(1 - int(sys.argv[1]))
+    """)
+
+    run([*job, "0"], "-t", "one", code=1)
+    run([*job, "1"], "-t", "one")
+
+    assert trials("trial", "status", "attempts", "step") == [("one", "finished", 2, 1)]
+
+
+CALLS_INIT = """
+    import json, otel_ml, sys
+    print("before init")
+    with otel_ml.init(**json.loads(sys.argv[1])) as ctx:
+        ctx.report({"loss": 0.5})
+        print(ctx.experiment, ctx.name)
+    print("after close")
+"""
+
+
+def test_init_gets_the_runs_trial_and_adds_its_own_options(receiver):
+    arguments = {"params": {"depth": 3}, "send_to": receiver.url}
+
+    done = run(
+        [*write(CALLS_INIT), json.dumps(arguments)], "-e", "e", "-t", "t", "--params", '{"lr": 1}'
+    )
+
+    assert done.stderr == ""
+    for archive in (None, "received"):
+        assert trials("trial", "attempts", "step", archive=archive) == [("t", 1, 0)]
+        assert json.loads(rows("trials", archive=archive)[0]["params"]) == {"lr": 1, "depth": 3}
+        assert lines(archive=archive, rank=0) == ["before init", "e t", "after close"]
+
+
+def test_a_scripts_names_count_where_run_was_given_none():
+    job = " ".join(write(CALLS_INIT))
+    arguments = json.dumps({"experiment": "resnet", "trial": "mine"})
+
+    done = run(["sh", "-c", f"echo launching; {job} '{arguments}'; echo launched"])
+
+    assert done.stderr == ""
+    assert trials("experiment", "trial", "attempts") == [("resnet", "mine", 1)]
+    assert [(row["trial"], row["rank"], row["message"]) for row in rows("logs")] == [
+        ("mine", None, "launching"),
+        ("mine", 0, "before init"),
+        ("mine", 0, "resnet mine"),
+        ("mine", 0, "after close"),
+        ("mine", None, "launched"),
+    ]
+
+
+def test_runs_names_outrank_a_scripts_which_still_finds_its_checkpoints():
+    with otel_ml.init("resnet", "mine", checkpoints="store", directory="earlier") as ctx:
+        with ctx.checkpoint(step=8) as folder:
+            (folder / "weights").write_text("w")
+    job = write("""
+        import otel_ml
+        for _ in range(2):
+            with otel_ml.init("resnet", "mine", checkpoints="store") as ctx:
+                print(ctx.experiment, ctx.name, ctx.latest_checkpoint().step)
+    """)
+
+    done = run(job, "-e", "llama", "-t", "given")
+
+    assert done.stdout == "llama given 8\n" * 2
+    assert (
+        done.stderr.count("this is experiment 'llama', not 'resnet'; trial 'given', not 'mine'")
+        == 1
+    )
+    assert trials("experiment", "trial") == [("llama", "given")]
+
+
+def test_each_trial_of_a_sweep_keeps_its_name_and_its_lines():
+    job = write("""
+        import otel_ml
+        for name in ("a", "b", None):
+            with otel_ml.init(trial=name) as ctx:
+                ctx.report({"loss": 1.0})
+                print("in", name)
+    """)
+
+    run(job)
+
+    assert trials("trial", "status") == [("a", "finished"), ("b", "finished"), ("a-2", "finished")]
+    assert [(r["trial"], r["message"]) for r in rows("logs")] == [
+        ("a", "in a"),
+        ("b", "in b"),
+        ("a-2", "in None"),
+    ]
+
+
+def test_processes_that_train_alone_at_one_time_are_trials_of_their_own():
+    job = write("""
+        import multiprocessing, otel_ml
+        def train(both):
+            with otel_ml.init() as ctx:
+                ctx.report({"loss": 1.0})
+                both.wait()
+        both = multiprocessing.Barrier(2)
+        workers = [multiprocessing.get_context("fork").Process(target=train, args=[both]) for _ in "ab"]
+        for act in ("start", "join"):
+            for worker in workers:
+                getattr(worker, act)()
+    """)
+
+    run(job, "-t", "pool")
+
+    assert sorted(trials("trial", "attempts", "step")) == [("pool", 1, 0), ("pool-2", 1, 0)]
+
+
+def test_a_script_can_switch_a_capture_off():
+    run([*write(CALLS_INIT), '{"capture": "none"}'])
+
+    assert lines() == ["before init"]
+
+
+def test_alarms_and_the_metrics_port_are_left_to_the_process_that_trains():
+    with open("rules.toml", "w") as rules:
+        rules.write('[[alarm]]\nname = "high"\nwhen = "loss > 1"\ndo = ["stop_trial"]\n')
+    write("""
+        import otel_ml, time
+        with otel_ml.init() as ctx:
+            while not ctx.should_stop:
+                ctx.report({"loss": 2.0})
+                time.sleep(0.05)
+            print("stopped", flush=True)
+            input()
+    """)
+    launcher = write("import subprocess, sys; subprocess.run([sys.executable, 'job.py'])", "top.py")
+    port = free_port()
+
+    with started(launcher, "--alarms", "rules.toml", "--send-to", f"prometheus://:{port}") as job:
+        assert job.stdout.readline() == "stopped\n"
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as page:
+            assert b'name="loss"' in page.read()
+        job.communicate("\n")
+
+    assert trials("status", "attempts") == [("stopped", 1)]
+    assert len(rows("events", "otel_ml.alarm.firing")) == 1
