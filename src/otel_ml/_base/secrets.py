@@ -26,6 +26,7 @@ _USERINFO = re.compile(
 )
 _NAME = re.compile(r"""(?<![\w-])([\w-]{1,64})(?: ?= ?|['"]: ?)""")
 _VALUE = re.compile(r"""b?'[^']*'?|b?"[^"]*"?|[^\s&'",;)]+""")
+_LONG_VALUE_CHARS = 256
 _KNOWN_SHAPES = re.compile(
     r"\b(?:(?:AKIA|ASIA)[A-Z0-9]{16}\b|hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}"
     r"|github_pat_\w{30,}|sk-[\w-]{32,}|xox[abprs]-[\w-]{10,}|Bearer [\w.~+/=-]{8,}"
@@ -39,7 +40,11 @@ _KNOWN_SHAPES = re.compile(
 # What follows is for printed text, which has more ways to name a secret and more look-alikes.
 # One of these is in every name that `is_secret` accepts.
 _NAME_HINT = re.compile(r"pass|pwd|secret|credential|auth|cookie|key|token|signature")
-_SHAPE_HINT = re.compile(r"://|a[ks]ia|aiza|hf_|gh._|github_|sk-|xox|bearer|wandb|glpat|eyj|sig=")
+# And one of these in every shape. Most lines have neither, which is quick to see.
+_SHAPE_HINT = re.compile(
+    r"://|a[ks]ia|aiza|hf_|gh._|github_|sk-|xox|bearer|wandb|glpat|eyj|sig=|authorization"
+    r"|hooks\.slack|private key"
+)
 _PRINTED_NAME = re.compile(
     r"""(?<![\w-])((?:(?i:api|access|secret) )?[\w-]{1,64})"""
     r"""(?:(\s{0,64}=(?!=) ?|\\?['"] ?: ?\\?)|:[ \t]{1,64}|[ .]{4,80}(?<=\. ))"""
@@ -108,10 +113,9 @@ class OutputScrubber:
         if unfinished:
             line = self._without_begun_secret(line)
         lowered = line.lower()
-        has_name = _NAME_HINT.search(lowered)
-        if has_name or _SHAPE_HINT.search(lowered) or "hooks.slack" in lowered:
+        if _SHAPE_HINT.search(lowered):
             line = _PRINTED_SHAPES.sub(REDACTED, _without_shapes(line))
-        if not has_name:
+        if not _NAME_HINT.search(lowered):
             return line
 
         def is_secret_here(name: re.Match[str], value: re.Match[str]) -> bool:
@@ -172,10 +176,11 @@ def _without_values(
         if name.start() < judged or not _may_name_secret(name[0]):
             continue
         if value := _VALUE.match(text, name.end()):
-            judged = value.end()
             if is_hidden(name, value):
                 pieces += [text[kept : name.end()], REDACTED]
-                kept = value.end()
+                kept = judged = value.end()
+            elif len(value[0]) > _LONG_VALUE_CHARS:  # Or it is read again for each name in it.
+                judged = value.end()
     return "".join([*pieces, text[kept:]])
 
 
