@@ -46,7 +46,9 @@ def environment(temp):
     }
     return {
         **inherited,
-        "PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), str(ROOT / "tests/support/ray_site")]),
+        "PYTHONPATH": os.pathsep.join(
+            str(ROOT / x) for x in ("src", "tests", "tests/support/ray_site")
+        ),
         "RAY_TMPDIR": str(temp),
         "RAY_AUTH_TOKEN": os.urandom(16).hex(),
         "RAY_DEDUP_LOGS": "0",

@@ -22,7 +22,7 @@ class TrialState:
     attempts: int = 0
     ranks: frozenset[int] = frozenset()  # Of all attempts.
     has_several_ranks: bool = False
-    is_live: bool = False  # Any of its ranks.
+    is_live: bool = False  # Any of its processes.
     last_record_ns: int = field(default=0, compare=False)
     # Of the last attempt.
     has_failed: bool = False
@@ -112,12 +112,13 @@ def _state(query: Query) -> TrialState:
         return TrialState(lacks_ranks=True, last_record_ns=last_record_ns)
     (trial,) = query.all_trials
     last, runs = trial.leading, trial.runs.values()
-    is_live = any(
-        start.status_of(run, query.now) in LIVE
+    # Workers end with their attempt. A launcher is of no attempt, and may yet start another.
+    passed_over = {
+        run
         for start in trial.starts
-        if not start.superseded
-        for run in start.runs
-    )
+        for run in (start.everyone if start.superseded else start.workers)
+    }
+    is_live = any(last.status_of(run, query.now) in LIVE for run in runs if run not in passed_over)
     exits = [] if is_live else common.rows(query.events([PROCESS_EXIT]))
     exited = {row["rank"] for row in exits if row["attempt"] == last.number}
     return TrialState(

@@ -14,6 +14,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
+from otel_ml._base import capture as captures
 from otel_ml._base.errors import ConfigError
 from otel_ml._base.health import log
 from otel_ml._base.settings import DEFAULT_DIRECTORY
@@ -40,7 +41,8 @@ GPUS_AWAITED_S = 300.0
 class Driver:
     """Raises ConfigError for alarms that cannot be set up, and nothing once it is made.
 
-    Only `flush` and `close` wait for anything.
+    Only `flush` and `close` wait for anything. With `is_users_script`, this process's command and
+    code are what made the trials, and are recorded.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class Driver:
         *,
         controls: Any,
         open_session: OpenSession,
+        is_users_script: bool = False,
     ) -> None:
         self.id, self.span_id, self._start_ns = os.urandom(8).hex(), new_span_id(), time.time_ns()
         self.at_close: list[Callable[[], None]] = []
@@ -64,8 +67,9 @@ class Driver:
         self._closing, self._deadline = threading.Event(), Deadline(0)
         self._threads: list[threading.Thread] = []
         self._upload: _storage.Upload | None = None
-        self.session = self._open(controls)
+        self.session = self._open(controls, is_users_script)
         self.writer = self.session.writer
+        self.session.collect(None)
         self._cancel_exit = exits.call_at_exit(self.close)
         if self.session.is_open and ray.is_initialized():
             with self.guard("Starting to watch the cluster"):
@@ -76,8 +80,10 @@ class Driver:
 
     def publish(self, **more: Any) -> None:
         """Tell this job's workers what a bare `init()` joins."""
-        plan = {"experiment": self.writer.origin.experiment, "session": self.id}
+        plan: dict[str, Any] = {"experiment": self.writer.origin.experiment, "session": self.id}
         plan |= {"trace_id": self.writer.trace_id, "span_id": self.span_id}
+        if self._settings.capture is not None:
+            plan["capture"] = sorted(self._settings.capture)
         internals.put_plan(self._storage.path, {**plan, **more})
 
     def later(self, chore: Callable[[], None]) -> None:
@@ -139,7 +145,7 @@ class Driver:
             self._upload.fail("it did not finish in time")
         return self._upload.complete and not copying.is_alive()
 
-    def _open(self, controls: Any) -> Session:
+    def _open(self, controls: Any, is_users_script: bool) -> Session:
         settings, storage = self._settings, self._storage
         experiment = settings.experiment or storage.name
         # The same after `Tuner.restore`, with no state to lose.
@@ -148,12 +154,14 @@ class Driver:
         remote = settings.directory is None and not _storage.is_local(storage.filesystem)
         directory = settings.directory or Path(storage.path, DEFAULT_DIRECTORY)
         directory = self._scratch() if remote else directory
+        chosen = captures.UNOBTRUSIVE if settings.capture is None else settings.capture
         options = Options(
             experiment,
             directory,
             settings.send_to,
             max_disk_mb=settings.max_disk_mb,
             trace_id=trace_id,
+            capture=chosen & {"provenance", "diff"} if is_users_script else captures.NOTHING,
             alarms=settings.alarms,
             alarm_controls=controls,
             alarm_flush=self.flush,

@@ -150,10 +150,7 @@ class WorkerContext(NamedTuple):
 
 def worker_context() -> WorkerContext | None:
     """None unless this process is a Tune trainable or a Train worker."""
-    context = getattr(
-        sys.modules.get("ray.train.v2._internal.execution.context"), "_train_context", None
-    )
-    if context is not None:
+    if (context := _train_context()) is not None:
         storage, at = storage_of(context.storage_context), context.distributed_context
         ranks = (at.world_rank, at.world_size)
         return WorkerContext(
@@ -164,6 +161,11 @@ def worker_context() -> WorkerContext | None:
     # Tune makes this object anew for each attempt, on a reused actor too.
     notes = vars(trainable._trial_info).setdefault("_otel_ml", {"launch": os.urandom(8).hex()})
     return WorkerContext(storage_of(trainable._storage), trainable.trial_id, notes)
+
+
+def _train_context() -> Any:
+    module = sys.modules.get("ray.train.v2._internal.execution.context")
+    return getattr(module, "_train_context", None)
 
 
 def _trainable() -> Any:
@@ -211,6 +213,37 @@ def probe(trial: Any, span_id: str) -> Any:
 
     actor = trial.temporary_state.ray_actor
     return actor.__ray_call__.remote(where) if actor else None
+
+
+def in_trainable(trial: Any, function: Callable[[], None]) -> None:
+    """Call `function` in a trial's actor, after `probe` and ahead of its first task."""
+    if actor := trial.temporary_state.ray_actor:
+        actor.__ray_call__.remote(lambda trainable: function())
+
+
+def on_training_thread_start(tell: Callable[[int], None]) -> None:
+    """Tell the id of the thread that Ray makes for the user's function, now or once it is there.
+
+    A Trainable class has none: it runs on its actor's own thread.
+    """
+    if (context := _train_context()) is not None:
+        starter, method, field = context.execution_context.training_thread_runner, "run", "_thread"
+    else:
+        starter = getattr(sys.modules.get("ray.train._internal.session"), "_session", None)
+        method, field = "start", "training_thread"
+    if starter is None:
+        return
+    if ident := getattr(getattr(starter, field), "ident", None):
+        tell(ident)
+        return
+    start = getattr(type(starter), method)
+
+    def start_and_tell(*args: Any) -> None:
+        vars(starter).pop(method, None)
+        start(starter, *args)
+        tell(getattr(starter, field).ident)
+
+    setattr(starter, method, start_and_tell)
 
 
 def kept_checkpoints(trial: Any) -> dict[str, Any]:

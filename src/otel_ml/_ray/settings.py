@@ -17,3 +17,4 @@ class Settings:
     status_interval_s: float
     close_timeout_s: float
     max_disk_mb: float
+    capture: frozenset[str] | None = None  # None if the user made no choice.

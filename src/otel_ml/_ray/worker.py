@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,9 @@ from otel_ml._ship.follower import Follower
 
 LAST_FLUSH_S = 3.0
 DRIVER_CURSOR = "driver"
+
+# Closes the context that a callback has opened here on the user's behalf.
+_held: list[Callable[[], None]] = []
 
 
 @dataclass(frozen=True)
@@ -78,8 +81,28 @@ def takers_of(directory: Path) -> list[Follower]:
     return [Follower(DRIVER_CURSOR)] if is_spool else []
 
 
-def flush_writers() -> None:
+def needs_context() -> bool:
+    """Whether this worker's attempt is being recorded, and `init` has not been called for it."""
+    worker = internals.worker_context()
+    if worker is None or (plan := internals.get_plan(worker.storage.path)) is None:
+        return False
+    launch = plan.get("launch") or worker.notes["launch"]
+    return not any(run.info.launch == launch for one in live_sessions() for run in one.writer.runs)
+
+
+def hold_until_replaced(close: Callable[[], None]) -> None:
+    """`close` is called when `init` is next called here, or when Ray is done with this worker."""
+    _held.append(close)
+
+
+def close_held() -> None:
+    while _held:
+        _held.pop()()
+
+
+def wind_up() -> None:
     """For a process that Ray is about to end without warning."""
+    close_held()
     for session in live_sessions():
         session.flush(LAST_FLUSH_S)
 
@@ -93,8 +116,9 @@ def _join(worker: internals.WorkerContext) -> Membership:
     context = sys.modules["ray"].get_runtime_context()
     plan: Mapping[str, Any] = internals.get_plan(worker.storage.path) or {}
     launch = plan.get("launch") or worker.notes["launch"]
+    close_held()
     _close_earlier_attempts(launch)
-    internals.around_cleanup(flush_writers)
+    internals.around_cleanup(wind_up)
 
     info = RunInfo(launch=launch, under_ray=True, attributes={"node_id": context.get_node_id()})
     # Train may show a worker all of its node's GPUs, and not only those that it was given.
@@ -109,6 +133,7 @@ def _join(worker: internals.WorkerContext) -> Membership:
         *who,
         directory=str(own_spool(plan["session"])),
         send_to=(),
+        capture=plan.get("capture"),
         trace_id=plan["trace_id"],
         parent_id=worker.notes.get("parent_id")
         or plan.get("parents", {}).get(str(worker.rank), plan["span_id"]),

@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from otel_ml._base import capture as captures
 from otel_ml._base import settings
 from otel_ml._base.errors import ConfigError
 from otel_ml._destinations import registry
@@ -22,6 +23,7 @@ def check(
     status_interval_s: float | None,
     close_timeout_s: float | None,
     max_disk_mb: float | None,
+    capture: Any,
 ) -> Settings:
     """An argument that is left out is read from its OTEL_ML_* variable. Raises ConfigError."""
     experiment = settings.setting("experiment", experiment)
@@ -35,6 +37,7 @@ def check(
         from otel_ml._alarms.language import rules
 
         alarms = rules.gather(alarms)
+    has_chosen = settings.setting("capture", capture) is not None
     return Settings(
         None if experiment is None else check_name("experiment", experiment),
         None if directory is None else settings.directory(directory),
@@ -44,4 +47,5 @@ def check(
         settings.number("status_interval_s", status_interval_s, 30.0),
         settings.number("close_timeout_s", close_timeout_s, 30.0),
         settings.number("max_disk_mb", max_disk_mb, 100_000.0, least=0.01),
+        captures.choose(capture, captures.UNOBTRUSIVE) if has_chosen else None,
     )

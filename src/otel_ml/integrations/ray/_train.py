@@ -21,7 +21,10 @@ from otel_ml._ray.driver import Driver
 from otel_ml._record.intake import new_span_id
 from otel_ml._record.run import ActiveRun
 from otel_ml._record.session import Options
-from otel_ml.integrations.ray import _options
+from otel_ml.integrations.ray import _capture, _options
+
+# How long a worker group's start may be held up while its workers begin to capture.
+CAPTURE_START_S = 30.0
 
 
 class TrainCallback(*internals.train_hooks()):  # type: ignore[misc]
@@ -43,6 +46,7 @@ class TrainCallback(*internals.train_hooks()):  # type: ignore[misc]
         status_interval_s: float | None = None,
         close_timeout_s: float | None = None,
         max_disk_mb: float | None = None,
+        capture: Sequence[str] | str | bool | None = None,
     ) -> None:
         self._trial = None if trial is None else check_name("trial", trial)
         self._job: _Job | None = None
@@ -50,7 +54,11 @@ class TrainCallback(*internals.train_hooks()):  # type: ignore[misc]
         self._settings: _options.Settings | dict[str, Any] | None = ray_worker.plan_of_trial()
         if self._settings is None:
             limits = (sample_interval_s, status_interval_s, close_timeout_s, max_disk_mb)
-            self._settings = _options.check(experiment, directory, send_to, alarms, *limits)
+            self._settings = _options.check(
+                experiment, directory, send_to, alarms, *limits, capture
+            )
+        else:
+            ray_worker.close_held()  # This process only waits, and Train's workers are the ranks.
 
     def __getstate__(self) -> dict[str, Any]:
         # Train also sends its callbacks to each worker, when this one is already at work.
@@ -95,10 +103,12 @@ class _Job:
         self._group: Any = None
         self._host: dict[str, Any] = {}  # The plan of the Tune trial that this run is part of.
         if isinstance(settings, dict):
+            self._captures = bool(settings.get("capture"))
             self._host, spool = settings, ray_worker.own_spool(settings["session"])
             options = Options(settings["experiment"], spool, trace_id=settings["trace_id"])
             self._session = open_session(options)
         else:
+            self._captures = bool(settings.capture)
             self._driver = Driver(settings, self._storage, controls=self, open_session=open_session)
             self._driver.at_close.append(self._end_trial)
             self._driver.at_poll.append(self._sample_checkpoint_age)
@@ -144,6 +154,9 @@ class _Job:
             self._driver.publish(trial=self._subject.trial, launch=launch, parents=parents)
         elif self._host:
             internals.put_plan(self._storage.path, {**self._host, "parents": parents})
+        if self._captures and self._session.is_open:
+            starts = internals.on_train_workers(group, _capture.start)
+            ray.wait(starts, num_returns=len(starts), timeout=CAPTURE_START_S)
 
     def report(self, metrics: Sequence[Mapping[str, Any]], checkpoint: Any) -> None:
         self._step += 1
@@ -177,7 +190,7 @@ class _Job:
         for run in runs.values():
             run.end("stopped", reason="Train ended the worker group")
         # Train kills its workers next.
-        flushes = internals.on_train_workers(group, ray_worker.flush_writers)
+        flushes = internals.on_train_workers(group, ray_worker.wind_up)
         ray.wait(flushes, num_returns=len(flushes), timeout=ray_worker.LAST_FLUSH_S)
 
     def finish(self, error: BaseException | None) -> None:

@@ -15,7 +15,7 @@ from otel_ml._base.health import Health
 from otel_ml._ray import internals, results
 from otel_ml._ray.driver import Driver
 from otel_ml._ray.tune_trial import TrialLife
-from otel_ml.integrations.ray import _options
+from otel_ml.integrations.ray import _capture, _options
 
 # A trial that an alarm stops has this long to report once more, and so to end in good order.
 GRACE_S = 15.0
@@ -39,9 +39,10 @@ class TuneCallback(tune.Callback):  # type: ignore[misc]
         status_interval_s: float | None = None,
         close_timeout_s: float | None = None,
         max_disk_mb: float | None = None,
+        capture: Sequence[str] | str | bool | None = None,
     ) -> None:
         limits = (sample_interval_s, status_interval_s, close_timeout_s, max_disk_mb)
-        self._settings = _options.check(experiment, directory, send_to, alarms, *limits)
+        self._settings = _options.check(experiment, directory, send_to, alarms, *limits, capture)
         self._sweep: _Sweep | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -62,6 +63,7 @@ class TuneCallback(tune.Callback):  # type: ignore[misc]
 
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         self._tell(trial, TrialLife.start)
+        self._do(_Sweep.start_capture, trial)
 
     def on_trial_result(
         self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any
@@ -136,6 +138,10 @@ class _Sweep:
                 self._lives.pop(trial.trial_id, None)
                 self._stop_by.pop(trial.trial_id, None)
 
+    def start_capture(self, trial: Any) -> None:
+        if self._settings.capture:
+            internals.in_trainable(trial, _capture.start)
+
     def result(self, trial: Any, result: dict[str, Any]) -> None:
         if life := self._life(trial):
             life.result(result)
@@ -159,7 +165,9 @@ class _Sweep:
             self._driver.close()
 
     def _open(self, storage: internals.RayStorage) -> None:
-        self._driver = Driver(self._settings, storage, controls=self, open_session=open_session)
+        self._driver = Driver(
+            self._settings, storage, controls=self, open_session=open_session, is_users_script=True
+        )
         self._driver.at_close.append(self._end_trials)
         self._driver.at_poll.append(self._sample_checkpoint_ages)
         self.health = self._driver.writer.health
