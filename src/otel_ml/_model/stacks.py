@@ -7,6 +7,7 @@ from otel_ml._model.records import Event, Origin, RunKey
 
 STACK_SAMPLES = "otel_ml.stacks.samples"
 STACK_DUMP = "otel_ml.stacks.dump"
+COLLECTIVES = "otel_ml.collectives"
 
 # No step has come for a while; no Python thread can run; the process has had a fatal signal.
 DumpReason = Literal["stall", "gil", "crash"]
@@ -18,6 +19,19 @@ class CodeLine(NamedTuple):
     function: str
 
 
+Stack = tuple[CodeLine, ...]  # Outermost first.
+
+
+class GcPause(NamedTuple):
+    """One garbage collection, or the sum of several short ones, which has no step."""
+
+    end_ns: int
+    duration_ns: int
+    generation: int
+    step: int | None
+    collections: int = 1
+
+
 class ThreadStack(NamedTuple):
     name: str
     frames: Sequence[CodeLine]  # Outermost first.
@@ -25,7 +39,7 @@ class ThreadStack(NamedTuple):
 
 
 class StackSamples(Event):
-    """A few seconds of samples of the training thread."""
+    """A few seconds of samples and pauses. `_format/stack_windows.py` has its body."""
 
     __slots__ = ()
 

@@ -5,7 +5,7 @@ import functools
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,7 +14,7 @@ from otel_ml._base.files import open_output
 from otel_ml._cli import common, metric_names, render
 from otel_ml._read.table_names import TABLES
 
-_FORMATS = ("csv", "jsonl", "parquet", "tensorboard")
+_FORMATS = ("csv", "jsonl", "parquet", "tensorboard", "speedscope")
 _SUFFIXES = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
 _WITH_METRICS = ("metrics", "curves", "summary", "samples")
 
@@ -40,15 +40,19 @@ def command(
         ),
     ] = None,
     table: Annotated[
-        str, typer.Option("--table", metavar="TABLE", help=f"{', '.join(TABLES)}.")
-    ] = "metrics",
+        str | None,
+        typer.Option("--table", metavar="TABLE", help=f"{', '.join(TABLES)}. Left out: metrics."),
+    ] = None,
     experiment: common.ExperimentOption = None,
     trial: common.TrialOption = None,
     metric: metric_names.MetricOption = None,
 ) -> None:
-    """Write a table as CSV, JSON lines or Parquet, or metrics for TensorBoard."""
+    """Write a table as CSV, JSON lines or Parquet, metrics for TensorBoard, or a profile."""
     output = None if output == Path("-") else output
     file_format = _format(file_format, output)
+    if file_format == "speedscope" and (metric or table not in (None, "stacks")):
+        raise ConfigError("--format speedscope writes stacks, and takes no --table or --metric.")
+    table = "metrics" if table is None else table
     if table not in TABLES:
         raise common.unknown("table", table, TABLES)
     if metric and table not in _WITH_METRICS:
@@ -69,6 +73,9 @@ def command(
         wrote = f"{render.count(values, 'value')} of {render.count(trials, 'trial')}"
         print(f"Wrote {wrote} to {render.safe(output)}", file=sys.stderr)
         return
+    if file_format == "speedscope":
+        _write_speedscope(opened.stacks(experiment=experiment, trial=trial), output)
+        return
 
     from otel_ml._cli.table_files import WRITERS
 
@@ -84,8 +91,27 @@ def command(
     print(f"Wrote {render.count(data.num_rows, 'row')} to {render.safe(output)}", file=sys.stderr)
 
 
+def _write_speedscope(stacks: Any, output: Path | None) -> None:
+    from otel_ml._convert import speedscope
+
+    if not (profiles := speedscope.profiles_in(stacks)):
+        raise Error(
+            "There are no stack samples to export. A job records them unless `capture` leaves "
+            "out `stacks`."
+        )
+    if output is None:
+        speedscope.write(profiles, sys.stdout.buffer)
+        return
+    with _writing(output), open_output(output) as file:
+        speedscope.write(profiles, file)
+    wrote = render.count(len(profiles), "profile")
+    print(f"Wrote {wrote} to {render.safe(output)}", file=sys.stderr)
+
+
 def _format(given: str | None, output: Path | None) -> str:
     if given is None and output is not None:
+        if output.name.lower().endswith(".speedscope.json"):
+            return "speedscope"
         if output.suffix.lower() not in _SUFFIXES:
             raise ConfigError(
                 f"Cannot tell the format of {str(output)!r}. Add --format {'|'.join(_FORMATS)}."

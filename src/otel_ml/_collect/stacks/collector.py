@@ -1,11 +1,31 @@
 """The thread that samples stacks."""
 
+import itertools
+import random
+import threading
+import time
 from collections.abc import Callable
 
 from otel_ml._base.timing import Deadline
-from otel_ml._model.records import RunKey
+from otel_ml._collect.stacks.collectives import latest_collectives
+from otel_ml._collect.stacks.frames import StackReader
+from otel_ml._collect.stacks.pauses import PauseTimer
+from otel_ml._collect.stacks.roots import RootFinder
+from otel_ml._collect.stacks.stalls import DumpAllowance, StallWatch
+from otel_ml._collect.stacks.threads import ThreadChooser, thread_names
+from otel_ml._collect.stacks.windows import WindowMaker
+from otel_ml._format.stack_windows import StackSample
+from otel_ml._model.records import Event, RunKey
+from otel_ml._model.stacks import COLLECTIVES, StackDump, ThreadStack
 from otel_ml._record.extensions import Collector
+from otel_ml._record.run import ActiveRun
 from otel_ml._record.session import Session
+
+INTERVAL_S = 0.05
+WINDOW_MS = 2000
+DISK_WAIT_S = 1.0
+# How long `stop` waits for the last window.
+LEAST_GRACE_S, MOST_GRACE_S = 0.05, 1.0
 
 
 class StackCollector(Collector):
@@ -13,9 +33,140 @@ class StackCollector(Collector):
 
     def __init__(self, session: Session, on_stall: Callable[[], None]) -> None:
         self._session, self._on_stall = session, on_stall
+        self._thread: threading.Thread | None = None
+        # Held until it is time to stop. Waiting for an Event would add a tenth to a sample's cost.
+        self._running = threading.Lock()
+        self._stopped = False
 
     def start(self, subject: RunKey | None) -> None:
-        pass
+        if subject is None or self._thread:
+            return
+        with self._session.health.guard("Starting to sample stacks"):
+            self._pauses = PauseTimer()
+            sampler = _StackSampler(self._session, self._pauses, self._submit, self._on_stall)
+            thread = threading.Thread(
+                target=self._run, args=[sampler], name="otel_ml-stack-sampler", daemon=True
+            )
+            self._running.acquire()
+            thread.start()
+            self._thread = thread
+            if "gc" in self._session.options.capture:
+                self._pauses.open()
 
     def stop(self, deadline: Deadline) -> None:
-        pass
+        if self._thread is None:
+            return
+        self._pauses.close()
+        if self._running.locked():
+            self._running.release()
+        self._thread.join(max(LEAST_GRACE_S, min(MOST_GRACE_S, deadline.remaining_s / 4)))
+        self._stopped = True
+
+    def _run(self, sampler: "_StackSampler") -> None:
+        # Its own generator leaves the user's seeded sequence alone. At a fixed interval, samples
+        # could fall on the same part of each step.
+        jitter, health = random.Random().random, self._session.health
+        try:
+            while not self._running.acquire(timeout=INTERVAL_S * (0.5 + jitter())):
+                sampler.look()
+            sampler.write_window()
+        except Exception as error:  # It would only fail again, 20 times a second.
+            self._pauses.close()
+            health.note_bug("Sampling stacks", error)
+
+    def _submit(self, record: Event) -> None:
+        if not self._stopped:
+            self._session.writer.submit(record)
+
+
+class _StackSampler:
+    """Follows the session's newest run. Used by one thread."""
+
+    def __init__(
+        self,
+        session: Session,
+        pauses: PauseTimer,
+        submit: Callable[[Event], None],
+        on_stall: Callable[[], None],
+    ) -> None:
+        self._session, self._writer, self._pauses = session, session.writer, pauses
+        self._submit, self._on_stall = submit, on_stall
+        self._wants_stacks = "stacks" in session.options.capture
+        self._reader, self._roots = StackReader(), RootFinder().find
+        self._dictionaries, self._allowance = itertools.count(), DumpAllowance()
+        # The time of the last look, on the wall clock and on the monotonic one.
+        self._looked_ns, self._looked_ms = time.time_ns(), time.monotonic_ns() // 1_000_000
+        self._follow(self._writer.newest)
+
+    def look(self) -> None:
+        # The time is read first, so that no record is later than its run's end.
+        now_ns, now_ms = time.time_ns(), time.monotonic_ns() // 1_000_000
+        if (run := self._writer.newest) is not self._run:
+            self._change_run(run, now_ns, now_ms)
+        is_stalled = run is not None and self._wants_stacks and self._sample(run, now_ms)
+        self._looked_ns, self._looked_ms = now_ns, now_ms
+        if is_stalled or now_ms - self._written_ms >= WINDOW_MS:
+            self.write_window()
+        if run and is_stalled:
+            self._dump(run)
+
+    def write_window(self, *, pauses_until_ns: int | None = None) -> None:
+        self._written_ms, pauses = self._looked_ms, self._pauses.take(pauses_until_ns)
+        if self._run and (record := self._windows.take(self._looked_ns, pauses)):
+            self._submit(record)
+
+    def _change_run(self, run: ActiveRun | None, now_ns: int, now_ms: int) -> None:
+        is_new = run is not None and run.start_ns > self._looked_ns
+        self.write_window(pauses_until_ns=run.start_ns if run and is_new else None)
+        if run and is_new:
+            self._looked_ms = max(self._looked_ms, now_ms - (now_ns - run.start_ns) // 1_000_000)
+        self._follow(run)
+
+    def _follow(self, run: ActiveRun | None) -> None:
+        self._run, self._written_ms = run, self._looked_ms
+        if run:
+            self._pauses.follow(run.steps)
+            self._threads = ThreadChooser(self._reader, self._roots)
+            self._stalls = StallWatch(self._looked_ms / 1000, self._allowance)
+            self._windows = WindowMaker(self._writer, run.subject, self._roots, self._dictionaries)
+
+    def _sample(self, run: ActiveRun, now_ms: int) -> bool:
+        """Returns whether a dump is due."""
+        step, threads, windows = run.steps.current, self._threads, self._windows
+        stack = threads.read(run.thread_id, step, now_ms / 1000)
+        # A window is of one thread, and has no gap.
+        if windows.samples and (threads.name != windows.thread or not stack):
+            self.write_window()
+        if stack:
+            windows.thread = threads.name
+            windows.samples.append(StackSample(stack, max(0, now_ms - self._looked_ms), step))
+        reported_ns = run.steps.last[1]
+        return self._stalls.is_due(now_ms / 1000, step=step, reported_ns=reported_ns, stack=stack)
+
+    def _dump(self, run: ActiveRun) -> None:
+        """The stacks go to the disk first: the rest runs other people's code, and may fail."""
+        origin, step, time_ns = self._writer.origin, run.steps.current, self._looked_ns
+        threads = [
+            ThreadStack(name, stack, is_training=ident == self._threads.thread_id)
+            for ident, name in thread_names().items()
+            if (stack := self._reader.stack_of(ident))
+        ]
+        self._submit(
+            StackDump.of(origin, run.subject, time_ns, reason="stall", step=step, threads=threads)
+        )
+        self._session.wait_for_disk(DISK_WAIT_S)
+        with self._writer.health.guard("Asking for the workers' stacks"):
+            self._on_stall()
+        try:
+            groups = latest_collectives()
+        except Exception as error:
+            self._writer.health.warn(
+                "collectives",
+                "Collectives are not recorded, because this torch's Flight Recorder could not be "
+                f"read ({type(error).__name__}: {error}). The job goes on.",
+            )
+            return
+        if groups:
+            body = {"step": step, "groups": groups}
+            self._submit(Event(origin, run.subject, time_ns, COLLECTIVES, body))
+            self._session.wait_for_disk(DISK_WAIT_S)
