@@ -57,6 +57,13 @@ processors:
     metric_conditions:
       - resource.attributes != nil and "${env:OTELCOL_CLOUDWATCH:-on}" == "off"
 
+  # Remove a name to send it too. CloudWatch bills by volume.
+  filter/cloudwatch_cost:
+    metric_conditions:
+      - metric.name == "hw.energy"
+      - metric.name == "hw.gpu.io"
+      - metric.name == "otel_ml.rdma.io"
+
   # CloudWatch takes values within ±2^360. NaN fails every comparison, so it is withheld too.
   filter/cloudwatch_values:
     metric_conditions:
@@ -135,6 +142,7 @@ service:
       processors:
         - memory_limiter
         - filter/cloudwatch_switch
+        - filter/cloudwatch_cost
         - filter/cloudwatch_values
         - transform/cloudwatch_limits
       exporters: [otlp_http/cloudwatch]

@@ -53,6 +53,7 @@ def test_the_h100_recording_reads_back_in_standard_units(monkeypatch, caplog):
         "hw.gpu.memory.usage": [row["memory"]["used"] for row in rows],
         "hw.gpu.memory.limit": [85520809984] * len(rows),
         "hw.power": [row["power_mw"] / 1000 for row in rows],
+        "hw.energy": [row["energy_mj"] / 1000 for row in rows],
         "hw.temperature": [row["temperature_c"] for row in rows],
         "otel_ml.gpu.power.limit": [700] * len(rows),
         "otel_ml.gpu.clock": [row["sm_clock_mhz"] * 1e6 for row in rows],
@@ -71,11 +72,14 @@ def test_every_sample_names_its_gpu_and_none_a_pid(monkeypatch):
 
     rows = [row for row in otel_ml.read("data").samples().to_pylist() if row["gpu"]]
 
-    assert len({(row["name"], row["attributes"]) for row in rows}) == 14
+    assert len({(row["name"], row["attributes"]) for row in rows}) == 17
     errors = {}
     for row in rows:
         attributes = json.loads(row["attributes"])
         errors[attributes.pop("error.type", None)] = row["value"]
+        if row["name"] == "hw.gpu.io":
+            assert attributes.pop("network.io.direction") in ("receive", "transmit")
+            assert attributes.pop("otel_ml.gpu.link") == "nvlink"
         assert attributes == {
             "hw.id": uuid(0),
             "hw.name": "NVIDIA H100 80GB HBM3",
@@ -83,6 +87,30 @@ def test_every_sample_names_its_gpu_and_none_a_pid(monkeypatch):
             "otel_ml.gpu.index": "0",
         }
     assert (errors["corrected"], errors["uncorrected"]) == (5, 1)
+
+
+def test_nvlink_traffic_is_that_of_all_links_in_bytes(monkeypatch):
+    links = [{"rx_kib": 2**40, "tx_kib": 1}, {"rx_kib": 3, "tx_kib": 20}]
+    fake_nvml.install(monkeypatch, [gpu(0, nvlinks=links)])
+    record()
+
+    rows = otel_ml.read("data").samples("hw.gpu.io").to_pylist()
+
+    found = {json.loads(row["attributes"])["network.io.direction"]: row["value"] for row in rows}
+    assert found == {"receive": (2**40 + 3) * 1024, "transmit": 21 * 1024}
+
+
+@pytest.mark.parametrize("refusal", ["NotSupported", "Unknown"])
+def test_energy_nvlink_and_xids_are_absent_in_silence(monkeypatch, caplog, refusal):
+    lacking = dict.fromkeys(["energy_mj", "nvlinks", "xids"], error(refusal))
+    fake_nvml.install(monkeypatch, [gpu(0, **lacking), gpu(1, **lacking | {"nvlinks": []})])
+
+    with sampling() as ctx:
+        wait_for(lambda: len(readings(ctx)["hw.power"]) >= 4)
+        assert "otel_ml-xid" not in {thread.name for thread in threading.enumerate()}
+
+    assert otel_ml.read("data").samples("hw.energy", "hw.gpu.io").num_rows == 0
+    assert not caplog.records
 
 
 def test_unsupported_utilisation_is_absent_with_a_reason(monkeypatch, caplog):

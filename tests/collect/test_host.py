@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 import otel_ml
+from otel_ml._collect import host
 from otel_ml._model.instruments import INSTRUMENTS, describe
 from support import ROOT, wait_for
 
@@ -78,6 +79,48 @@ def test_interfaces_are_summed_without_loopback_and_never_count_back(start, monk
 
     assert values(run, "system.network.io", way="receive")[:5] == [110, 170, 180, 185, 185]
     assert values(run, "system.network.io", way="transmit")[:2] == [220, 340]
+
+
+def test_rdma_ports_are_summed_in_bytes_and_one_that_fails_is_not_counted_twice(
+    start, monkeypatch, tmp_path, caplog
+):
+    def put(name, text):
+        path = tmp_path / "infiniband" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "new").write_text(f"{text}\n")
+        (tmp_path / "new").replace(path)
+
+    def received():
+        return values(run, "otel_ml.rdma.io", way="receive")
+
+    put("mlx5_0/ports/1/counters/port_rcv_data", 100)
+    put("mlx5_0/ports/1/counters/port_xmit_data", 200)
+    put("rdmap16s27/ports/1/hw_counters/rx_bytes", 1)
+    put("rdmap16s27/ports/1/hw_counters/tx_bytes", 2)
+    put("mlx5_1/ports/1/counters/port_rcv_data", "N/A (no PMA)")
+    monkeypatch.setattr(host, "RDMA_DEVICES", str(tmp_path / "infiniband"))
+    run = start()
+    wait_for(received)
+
+    put("mlx5_0/ports/1/counters/port_rcv_data", "")
+    count = len(received())
+    wait_for(lambda: len(received()) > count + 2)
+    put("mlx5_0/ports/1/counters/port_rcv_data", 110)
+
+    wait_for(lambda: received()[-1] != 401)
+    assert set(received()) == {401, 441}
+    assert set(values(run, "otel_ml.rdma.io", way="transmit")) == {802}
+    assert not caplog.records
+
+
+def test_a_host_without_rdma_has_no_such_sample(start, monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr(host, "RDMA_DEVICES", str(tmp_path / "missing"))
+    run = start()
+
+    wait_for(lambda: values(run, "system.memory.usage"))
+
+    assert values(run, "otel_ml.rdma.io") == []
+    assert not caplog.records
 
 
 def test_what_a_sandbox_hides_is_absent_and_the_rest_is_kept(start, monkeypatch, caplog):

@@ -41,6 +41,7 @@ def test_a_run_reaches_all_three_backends(start, aws, cloudwatch, tmp_path, monk
         with otel_ml.init("resnet", "a", send_to=send_to, sample_interval_s=0.2) as ctx:
             train(ctx, range(500))
             prometheus.wait_for(f"{gpu} == {last}")
+            prometheus.wait_for("hw_energy_joules_total")
         [(labels, loss)] = prometheus.query('otel_ml_metric{name="loss"}')
     shutil.rmtree("otel-ml-data")
     collector.drain()
@@ -50,6 +51,7 @@ def test_a_run_reaches_all_three_backends(start, aws, cloudwatch, tmp_path, monk
     assert loss == loss_at(499)
     assert loss in cloudwatch.values("otel_ml.metric", name="loss", trial="a")
     assert last in cloudwatch.values("hw.gpu.utilization")
+    assert not cloudwatch.values("hw.energy") and not cloudwatch.values("hw.gpu.io")
     assert_complete(collector.archive_uri, "resnet", 500)
     assert last in otel_ml.read(collector.archive_uri).samples()["value"].to_pylist()
     key = r"otel-ml/experiment=resnet/year=\d+/month=\d+/day=\d+/(logs|traces)_[-\w]{36}\.binpb\.gz"

@@ -314,3 +314,23 @@ def test_the_cost_is_series_hours_and_requests(journal):
     assert row["usd"] == pytest.approx(6 * 0.30 / 730 + 240 * 0.01 / 1000)
     assert row["usd_per_month"] == pytest.approx(row["usd"] / 2 * 730)
     assert "$1.78" in text
+
+
+def test_energy_and_interconnect_traffic_are_billed_only_if_they_are_named(aws, journal):
+    with journal() as writer:
+        run = writer.start_run("t")
+        of_gpu = [Sample(name, 7, gpu(0)) for name in ("hw.power", "hw.energy", "hw.gpu.io")]
+        writer.sample([*of_gpu, Sample("otel_ml.rdma.io", 9)], run.subject)
+    host = {"experiment": "exp", "host": writer.origin.host}
+
+    sync()
+    sync("?metrics=hw.*+otel_ml.*")
+
+    assert total(aws, "hw.power", **host, gpu="0") == 14
+    assert not any(aws.datums(name) for name in ("hw.energy", "hw.gpu.io", "otel_ml.rdma.io"))
+
+    sync("?metrics=*+hw.energy+otel_ml.rdma.io")
+
+    assert total(aws, "hw.energy", **host, gpu="0") == 7
+    assert total(aws, "otel_ml.rdma.io", **host) == 9
+    assert not aws.datums("hw.gpu.io")

@@ -8,11 +8,15 @@
 Readings have the keys and units of `data/h100/nvml_samples.jsonl`. Any of them, and `init=`, may
 be an `error(...)` or `HANG`. `gpu(0, rows=recording())` replays the H100, one row per sample, and
 then stays on the last row. `slices=[gpu(0, uuid="MIG-...")]` puts a card in MIG mode.
+`driver.xid(0, 79)` raises an Xid error on the first card, and `gpu(0, xids=[79])` does so as soon
+as somebody listens.
 """
 
+import ctypes
 import json
 import os
 import pathlib
+import queue
 import threading
 from types import SimpleNamespace
 
@@ -46,6 +50,9 @@ def gpu(number, **changes):
         "throttle_reasons": 0,
         "ecc_corrected": 0,
         "ecc_uncorrected": 0,
+        "energy_mj": 4_000_000,
+        "nvlinks": [{"rx_kib": 3, "tx_kib": 5}] * 18,
+        "xids": [],
         "processes": [{"is_own_pid": True, "used": 8 * GIB}],  # Or {"pid": 28290, "used": ...}.
         **changes,
     }
@@ -56,14 +63,28 @@ def recording(name="nvml_samples"):
     return [json.loads(line) for line in (H100 / f"{name}.jsonl").read_text().splitlines()]
 
 
+class Handle(dict):
+    """ctypes takes it for a pointer."""
+
+    @property
+    def _as_parameter_(self):
+        return ctypes.c_void_p(id(self))
+
+
 class Driver:
     """A device's handle is its dict."""
 
     def __init__(self, gpus, init=None):
-        self.gpus = gpus
+        self.gpus = list(map(Handle, gpus))
         self.init = init
         self.wake = threading.Event()
         self.threads = set()  # Names of the threads that have called.
+        self.listeners = []  # Each is an event set, and a card that was registered with it.
+
+    def xid(self, number, code):
+        for events, device in self.listeners:
+            if device is self.gpus[number]:
+                events.put(_xid_event(device, code))
 
     def answer(self, value):
         self.threads.add(threading.current_thread().name)
@@ -108,7 +129,34 @@ class Driver:
             self.answer(error("NotFound") if slot >= len(device["slices"]) else None)
             return device["slices"][slot]
 
+        def fields(device, wanted):
+            self.answer(None)
+            return [_field(device["nvlinks"], *field) for field in wanted]
+
+        def register(device, kinds, events):
+            assert kinds == pynvml.nvmlEventTypeXidCriticalError
+            for code in self.answer(device["xids"]):
+                events.put(_xid_event(device, code))
+            self.listeners.append((events, device))
+
+        def wait(events, timeout_ms):
+            try:
+                return events.get(timeout=timeout_ms / 1000)
+            except queue.Empty:
+                raise pynvml.NVMLError_Timeout() from None
+
+        def free(events):
+            self.listeners = [pair for pair in self.listeners if pair[0] is not events]
+
         return {
+            "nvmlSystemGetDriverVersion": lambda: "580.65.06",
+            "nvmlSystemGetCudaDriverVersion": lambda: 12080,
+            "nvmlDeviceGetTotalEnergyConsumption": reading("energy_mj"),
+            "nvmlDeviceGetFieldValues": fields,
+            "nvmlEventSetCreate": queue.SimpleQueue,
+            "nvmlDeviceRegisterEvents": register,
+            "nvmlEventSetWait": wait,
+            "nvmlEventSetFree": free,
             "nvmlInit": lambda: self.answer(self.init),
             "nvmlShutdown": lambda: None,
             "nvmlDeviceGetCount": lambda: len(self.gpus),
@@ -132,6 +180,25 @@ class Driver:
             "nvmlDeviceGetComputeRunningProcesses": processes,
             "nvmlDeviceGetComputeRunningProcesses_v2": processes,
         }
+
+
+def _xid_event(device, code):
+    handle = ctypes.cast(device, pynvml.c_nvmlDevice_t)
+    return pynvml.c_nvmlEventData_t(handle, pynvml.nvmlEventTypeXidCriticalError, code)
+
+
+def _field(links, field_id, scope):
+    """As in nvml.h: 91 is the number of links, and 138 and 139 are for one link or for all."""
+    field = pynvml.c_nvmlFieldValue_t(fieldId=field_id, scopeId=scope)
+    if isinstance(links, dict):
+        field.nvmlReturn = getattr(pynvml, links["error"])().value
+    elif field_id == 91:
+        field.valueType, field.value.uiVal = pynvml.NVML_VALUE_TYPE_UNSIGNED_INT, len(links)
+    else:
+        chosen = links if scope == 2**32 - 1 else links[scope : scope + 1]
+        field.valueType = pynvml.NVML_VALUE_TYPE_UNSIGNED_LONG_LONG
+        field.value.ullVal = sum(link[{138: "tx_kib", 139: "rx_kib"}[field_id]] for link in chosen)
+    return field
 
 
 def install(monkeypatch, gpus, init=None):

@@ -1,8 +1,9 @@
 """Readings of one GPU through NVML. What a card cannot tell is absent, never zero."""
 
+import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +19,18 @@ _OWN_MEMORY = "otel_ml.gpu.process.memory.usage"
 _OTHERS = "otel_ml.gpu.other.processes"
 _OTHERS_MEMORY = "otel_ml.gpu.other.memory.usage"
 _MEMORY = ("hw.gpu.memory.usage", "hw.gpu.memory.limit", "hw.gpu.memory.utilization")
+_ENERGY, _TRAFFIC = "hw.energy", "hw.gpu.io"
+# Drivers refuse these in many ways, and a GPU that is broken fails the other readings too.
+_NEVER_A_FAULT = {_ENERGY, _TRAFFIC}
+
+_ALL_LINKS = 2**32 - 1  # As a field's scope. Without one, NVML answers for the first link alone.
+_NVLINK_FIELDS = (
+    (pynvml.NVML_FI_DEV_NVLINK_LINK_COUNT, 0),
+    (pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX, _ALL_LINKS),
+    (pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX, _ALL_LINKS),
+)
+# The members of a field's value, in the order of NVML_VALUE_TYPE_*.
+_VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 
 # NVML's functions come and go with the driver and with nvidia-ml-py. The newest is first.
 _TEMPERATURE = ("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature")
@@ -64,7 +77,7 @@ class Gpu:
 
     def __init__(self, device: devices.Device, *, whole: bool = True, own: bool = True) -> None:
         self.device = device
-        self._whole = whole
+        self.whole = whole
         self._attributes = {
             "hw.id": device.uuid,
             "hw.name": device.name,
@@ -85,7 +98,8 @@ class Gpu:
             except Exception as error:  # One question must not cost the other answers.
                 answered = {sample.name for sample in reading.samples}
                 reading.absent.update({name: str(error) for name in names if name not in answered})
-                if not isinstance(error, _Unsupported) and is_fault(error):
+                is_expected = isinstance(error, _Unsupported) or names[0] in _NEVER_A_FAULT
+                if not is_expected and is_fault(error):
                     reading.fault = str(error)
         for sample in reading.samples:
             reading.absent.pop(sample.name, None)
@@ -126,6 +140,8 @@ class Gpu:
             one("otel_ml.gpu.throttle.reasons", lambda: _ask(_THROTTLE_REASONS, card)),
             errors("corrected", pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED),
             errors("uncorrected", pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED),
+            one(_ENERGY, lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(card) / 1000),
+            ((_TRAFFIC,), self._nvlink),
         ]
 
     def _memory(self) -> Iterator[Sample]:
@@ -135,6 +151,14 @@ class Gpu:
         values = memory.used, memory.total, memory.used / memory.total
         for name, value in zip(_MEMORY, values, strict=True):
             yield Sample(name, float(value), self._attributes)
+
+    def _nvlink(self) -> Iterator[Sample]:
+        links, *totals = pynvml.nvmlDeviceGetFieldValues(self.device.card, _NVLINK_FIELDS)
+        if links.nvmlReturn == pynvml.NVML_SUCCESS and not _value_of(links):
+            raise _Unsupported("The GPU has no NVLink")
+        for direction, total in zip(("receive", "transmit"), totals, strict=True):
+            way = {"network.io.direction": direction, "otel_ml.gpu.link": "nvlink"}
+            yield Sample(_TRAFFIC, _value_of(total) * 1024, {**self._attributes, **way})
 
     def _processes(self) -> Iterator[Sample]:
         listed = _ask(_PROCESSES, self.device.handle)
@@ -147,12 +171,12 @@ class Gpu:
         others = [process.usedGpuMemory for process in listed if process.pid != pid]
         if not own:
             # In a container NVML gives the host's pids, so one of the listed may be this process.
-            if self._whole and len(others) > 1:
+            if self.whole and len(others) > 1:
                 yield Sample(_OTHERS, float(len(others) - 1), self._attributes)
             raise _Unsupported("This process has not used the GPU, or is in a container")
         if None not in own:
             yield Sample(_OWN_MEMORY, float(sum(own)), self._attributes)
-        if self._whole:
+        if self.whole:
             yield Sample(_OTHERS, float(len(others)), self._attributes)
             if None not in others:
                 yield Sample(_OTHERS_MEMORY, float(sum(others)), self._attributes)
@@ -178,6 +202,13 @@ def _ask(functions: tuple[str, ...], *arguments: Any) -> Any:
     raise failure
 
 
+def _value_of(answer: Any) -> float:
+    """Each field has a return code of its own, whatever that of the call."""
+    if answer.nvmlReturn != pynvml.NVML_SUCCESS:
+        raise pynvml.NVMLError(answer.nvmlReturn)
+    return float(getattr(answer.value, _VALUE_MEMBERS[answer.valueType]))
+
+
 def _is_misread(processes: list[Any]) -> bool:
     """The first 535 drivers and nvidia-ml-py 12.535.77 have one more field in a process's struct.
 
@@ -187,6 +218,21 @@ def _is_misread(processes: list[Any]) -> bool:
         process.pid in (0, 2**32 - 1) or hasattr(process, "usedGpuCcProtectedMemory")
         for process in processes[1:]
     )
+
+
+def describe_setup(given: Sequence[devices.Device]) -> dict[str, Any]:
+    """The driver's version, the newest CUDA that it runs, and these GPUs. Blocks as `read` does."""
+    setup: dict[str, Any] = {"driver": None, "cuda": None, "gpus": []}
+    with contextlib.suppress(pynvml.NVMLError, UnicodeDecodeError):
+        setup["driver"] = pynvml.nvmlSystemGetDriverVersion()
+        major, rest = divmod(pynvml.nvmlSystemGetCudaDriverVersion(), 1000)
+        setup["cuda"] = f"{major}.{rest // 10}"
+    for device in given:
+        memory_bytes = None
+        with contextlib.suppress(pynvml.NVMLError):
+            memory_bytes = pynvml.nvmlDeviceGetMemoryInfo(device.handle).total or None
+        setup["gpus"].append({**device.identity(), "memory_bytes": memory_bytes})
+    return setup
 
 
 @dataclass(frozen=True)

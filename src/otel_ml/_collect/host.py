@@ -15,6 +15,13 @@ import psutil
 from otel_ml._base.timing import yield_gil
 from otel_ml._model.records import Sample
 
+RDMA_DEVICES = "/sys/class/infiniband"
+# A port's files of bytes in and out, and the bytes in one count. EFA has only the second pair.
+_RDMA_COUNTERS = (
+    ("counters/port_rcv_data", "counters/port_xmit_data", 4),
+    ("hw_counters/rx_bytes", "hw_counters/tx_bytes", 1),
+)
+
 _USED = {"system.memory.state": "used"}
 _DISK = {"disk.io.direction": "read"}, {"disk.io.direction": "write"}
 _NETWORK = {"network.io.direction": "receive"}, {"network.io.direction": "transmit"}
@@ -63,16 +70,46 @@ class _Traffic:
         return self._sums
 
 
+class _Rdma:
+    """InfiniBand, RoCE and EFA ports, whose traffic the kernel's interfaces do not see."""
+
+    def __init__(self) -> None:
+        self._ports: list[Path] | None = None
+        self._counters: dict[str, tuple[int, int]] = {}
+        self._traffic = _Traffic(RDMA_DEVICES)
+
+    def read(self) -> Iterator[Sample]:
+        if self._ports is None:
+            self._ports = list(Path(RDMA_DEVICES).glob("*/ports/*"))
+        for port in self._ports:
+            yield_gil()
+            # A port that fails keeps its last counts, or they would be added again on its return.
+            if counts := _port_bytes(port):
+                self._counters[f"{port.parents[1].name}:{port.name}"] = counts
+        if self._counters:
+            yield from _pair("otel_ml.rdma.io", self._traffic.add(self._counters), _NETWORK)
+
+
+def _port_bytes(port: Path) -> tuple[int, int] | None:
+    with contextlib.suppress(OSError, ValueError):
+        for *names, size in _RDMA_COUNTERS:
+            if (port / names[0]).exists():
+                received, sent = (size * int((port / name).read_text()) for name in names)
+                return received, sent
+    return None
+
+
 class Host:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self._cpu_s: tuple[float, float] | None = None
         self._disks = _Traffic("/sys/block")
         self._interfaces = _Traffic("/sys/class/net")
+        self._rdma = _Rdma()
 
     def read(self) -> list[Sample]:
         queries = self._cpu, self._memory, self._disk, self._network, self._filesystem
-        return _collect(queries)
+        return _collect((*queries, self._rdma.read))
 
     def _cpu(self) -> Iterator[Sample]:
         times = psutil.cpu_times()._asdict()

@@ -1,5 +1,6 @@
 """The threads that take samples. GPUs have their own, because a driver call can hang for good."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -10,8 +11,9 @@ import pynvml
 
 from otel_ml._base.health import Health
 from otel_ml._base.timing import Deadline, begin_work
-from otel_ml._collect import devices, gpu, host, launch
+from otel_ml._collect import devices, gpu, host, launch, xid
 from otel_ml._model.records import RunKey, Sample
+from otel_ml._model.xid import XidError
 from otel_ml._record.extensions import Collector
 from otel_ml._record.session import Session
 
@@ -30,12 +32,23 @@ class SampleCollector(Collector):
         self._sampler = Sampler(
             emit=lambda samples: self._writer.sample(samples, subject),
             on_gpus=self._writer.set_gpus,
+            on_xid=lambda error: self._record_xid(error, subject),
             health=self._writer.health,
             interval_s=self._options.sample_interval_s,
             directory=self._options.directory,
             **self._placement(subject),
         )
         self._sampler.start()
+
+    @property
+    def gpu_setup(self) -> dict[str, Any] | None:
+        """None until GPUs have been found."""
+        return self._sampler.gpu_setup if self._sampler else None
+
+    def _record_xid(self, error: xid.Xid, subject: RunKey | None) -> None:
+        what = {"gpu": error.gpu, "index": error.number}
+        origin, now_ns = self._writer.origin, time.time_ns()
+        self._writer.submit(XidError.of(origin, subject, now_ns, code=error.code, **what))
 
     def _placement(self, subject: RunKey | None) -> dict[str, Any]:
         """`torch.multiprocessing.spawn` sets no variables, and its ranks tell `init` themselves."""
@@ -66,12 +79,14 @@ class Sampler:
         health: Health,
         interval_s: float,
         directory: Path,
+        on_xid: Callable[[xid.Xid], None] = lambda error: None,
         local_rank: int = 0,
         local_world_size: int | None = 1,
         scope: Literal["job", "process", "node"] = "job",
         gpu_ids: Sequence[str] | None = None,
     ) -> None:
-        self._emit = emit
+        self.gpu_setup: dict[str, Any] | None = None
+        self._emit, self._on_xid = emit, on_xid
         self._on_gpus = on_gpus
         self._health = health
         self._interval_s = min(interval_s, threading.TIMEOUT_MAX)
@@ -92,13 +107,14 @@ class Sampler:
 
     def start(self) -> None:
         """Returns at once. The first reading follows without waiting for the interval."""
-        loops = {"host": self._sample_host}
+        self._start_thread("host-sampler", self._sample_host)
         if not devices.hides_all(self._ids):
-            loops["gpu"] = self._sample_gpus
-        for name, loop in loops.items():
-            thread = threading.Thread(target=loop, name=f"otel_ml-{name}-sampler", daemon=True)
-            thread.start()
-            self._threads.append(thread)
+            self._start_thread("gpu-sampler", self._sample_gpus)
+
+    def _start_thread(self, name: str, loop: Callable[[], None]) -> None:
+        thread = threading.Thread(target=loop, name=f"otel_ml-{name}", daemon=True)
+        thread.start()
+        self._threads.append(thread)
 
     def stop(self, deadline: Deadline) -> None:
         """A thread that hangs is left behind, and emits nothing if it wakes."""
@@ -145,6 +161,7 @@ class Sampler:
         self._in_driver_since = time.monotonic()
         with self._health.guard("Finding GPUs"):
             gpus = self._find_gpus()
+            self._listen_for_xids([one.device for one in gpus if one.whole])
         self._in_driver_since = None
         if not gpus:
             return
@@ -157,6 +174,22 @@ class Sampler:
                     if reading.fault:
                         self._gpu_failed(one.device.index, reading.fault)
                 self._in_driver_since = None
+
+    def _listen_for_xids(self, sampled: list[devices.Device]) -> None:
+        """On a thread of its own: the faults that matter most also make readings hang."""
+        if not sampled or self._stopping.is_set():
+            return
+        listener = xid.XidListener(sampled)
+
+        def listen() -> None:
+            with self._health.guard("Waiting for Xid errors"):
+                for error in listener.errors(self._stopping):
+                    if not self._stopped:
+                        self._on_xid(error)
+
+        if listener.is_supported:
+            with contextlib.suppress(RuntimeError):  # Python starts no thread once it is exiting.
+                self._start_thread("xid", listen)
 
     def _gpu_failed(self, index: str, reason: object) -> None:
         self._fail_once(f"gpu:{index}", f"Cannot read GPU {index}: {reason}. Check `nvidia-smi`.")
@@ -195,5 +228,6 @@ class Sampler:
             )
         if given and not self._stopped:
             self._on_gpus([device.identity() for device in given])
+            self.gpu_setup = gpu.describe_setup(given)
         # A rank can hold memory on any card that it sees, often by mistake on the first.
         return [gpu.Gpu(one, whole=one in sampled, own=self._scope != "node") for one in seen]

@@ -23,8 +23,10 @@ from otel_ml._model.life_cycle import (
     TimersPlaced,
 )
 from otel_ml._model.process_exit import PROCESS_EXIT, ProcessExit
+from otel_ml._model.provenance import PROVENANCE_EVENTS, Provenance, UncommittedDiff
 from otel_ml._model.records import HEALTH, Block, Event, Origin, Record, RunKey, Samples, Span
 from otel_ml._model.stacks import STACK_DUMP, STACK_SAMPLES, StackDump, StackSamples
+from otel_ml._model.xid import GPU_XID, XidError
 
 # Takes the writer, the subject, the OTLP log record or span, and its attributes less our own.
 Decode = Callable[[Origin, RunKey | None, Any, Mapping[str, Any]], Record]
@@ -113,6 +115,9 @@ KINDS = (
     _event(TimersPlaced, life_cycle.TIMERS_PLACED, life_cycle=True, table=None),
     _event(HealthReport, HEALTH, life_cycle=True),
     _event(ProcessExit, PROCESS_EXIT, life_cycle=True),
+    _event(XidError, GPU_XID, life_cycle=True),
+    _event(Provenance, decode=None, life_cycle=True, work=lambda event: 25 + len(event.body)),
+    _event(UncommittedDiff, PROVENANCE_EVENTS["diff"], decode=None, work=lambda event: 200),
     _event(StackSamples, STACK_SAMPLES, table="stacks"),
     _event(StackDump, STACK_DUMP, table="stacks"),
     _event(ConsoleLine, CONSOLE_LINE, table="logs"),

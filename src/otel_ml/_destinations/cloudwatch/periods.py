@@ -110,7 +110,7 @@ class Periods:
     def _add_samples(self, record: Samples) -> None:
         origin, at_s = record.origin, self._start(record.time_ns)
         for name, value, attributes in record.samples:
-            if self._scheme.wants(name):
+            if self._scheme.wants_sample(name):
                 where = (origin.experiment, origin.host, record.subject)
                 series = CloudWatchSeries.of(name, self._scheme.of_sample(name, attributes, *where))
                 self._put(series, at_s, [value])

@@ -25,6 +25,8 @@ _OPTIONS = ("dimensions", "metrics", "max_series", "period_s", "interval_s")
 _GPU_INDEX = "otel_ml.gpu.index"
 _GPU_IDENTITY = ("hw.id", "hw.name", "hw.type", _GPU_INDEX)
 _MAX_ATTRIBUTES = 30 - len(DIMENSIONS)
+# Each series is billed, so an upgrade must not add these to what a wildcard sends.
+_ONLY_BY_NAME = frozenset({"hw.energy", "hw.gpu.io", "otel_ml.rdma.io"})
 
 
 class CloudWatchSeries(NamedTuple):
@@ -86,6 +88,7 @@ class Scheme:
                 f"{unknown[0]!r} cannot be a dimension. Choose from: {'+'.join(DIMENSIONS)}."
             )
         self._wanted = re.compile("|".join(map(fnmatch.translate, lists["metrics"] or ["*"])))
+        self._unwanted_samples = _ONLY_BY_NAME.difference(lists["metrics"])
         self.max_series = int(address.number(options, "max_series", MAX_SERIES, 1))
         period_s = address.number(options, "period_s", 60, 1)
         if period_s not in (1, 5, 10, 30, *range(60, 3601, 60)):
@@ -96,6 +99,9 @@ class Scheme:
 
     def wants(self, name: str) -> bool:
         return self._wanted.match(name) is not None
+
+    def wants_sample(self, name: str) -> bool:
+        return name not in self._unwanted_samples and self.wants(name)
 
     def of_trial(self, experiment: str, subject: RunKey | None) -> dict[str, str]:
         """The dimensions of a training metric."""
@@ -116,7 +122,7 @@ class Scheme:
         if "hw.id" in attributes:
             gpu = attributes.get(_GPU_INDEX, attributes["hw.id"])
             found = self._chosen({"experiment": experiment, "host": host, "gpu": str(gpu)})
-        elif name.startswith(("system.", "hw.")):
+        elif name.startswith(("system.", "hw.", "otel_ml.rdma.")):
             found = self._chosen({"experiment": experiment, "host": host})
         else:
             found = self.of_trial(experiment, None if name.startswith("cluster.") else subject)

@@ -12,6 +12,7 @@ _UNIT_SUFFIXES = {
     "By": "_bytes",
     "Cel": "_celsius",
     "Hz": "_hertz",
+    "J": "_joules",
     "s": "_seconds",
     "W": "_watts",
 }
