@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from otel_ml._cli import common, metric_names
+from otel_ml._cli import common, ending_facts, metric_names, provenance_facts
 from otel_ml._cli.common import Row, rows
 from otel_ml._model import failures
 from otel_ml._model.records import CHECKPOINT_COMMITTED, CHECKPOINT_DELETED, HEALTH
@@ -31,24 +31,30 @@ _GPU_FIGURES = {
 def gather(archive: Archive, trial: Row, patterns: Sequence[str] | None) -> Row:
     """`trial`, a row of `trials()`, with everything else that belongs to it."""
     where = {"experiment": trial["experiment"], "trial": trial["trial"]}
+    names = trial["experiment"], trial["trial"]
     summary = {row.pop("name"): row for row in _own(archive.summary(**where))}
     events = archive.events(**where)
     gpu_names = [name for name, _ in _GPU_FIGURES.values()]
     # Records of no trial are read along with any trial, so the rest of a sweep can stay unread.
     health = archive._query(
-        trial["experiment"],
-        trial["trial"],
-        lambda query: query.whole_experiment(trial["experiment"]).events([HEALTH]),
+        *names, lambda query: query.whole_experiment(trial["experiment"]).events([HEALTH])
     )
     return {
         **trial,
         "attempts": _own(archive.attempts(**where), "params", "attributes"),
-        "failures": archive._query(trial["experiment"], trial["trial"], _failures),
+        "failures": archive._query(*names, _failures),
+        "exits": archive._query(*names, ending_facts.exits),
+        "xids": archive._query(*names, ending_facts.xids),
         "metrics": {name: summary[name] for name in metric_names.choose(summary, patterns)},
         "gpus": _gpus(archive.samples(*gpu_names, **where)),
         "checkpoints": _checkpoints(events),
         "health": _health(health, events),
+        "provenance": provenance(archive, trial),
     }
+
+
+def provenance(archive: Archive, trial: Row) -> Row | None:
+    return archive._query(trial["experiment"], trial["trial"], provenance_facts.gather)
 
 
 def _failures(query: Query) -> list[Row]:

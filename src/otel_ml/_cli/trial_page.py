@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.text import Text
 
-from otel_ml._cli import metric_names, plot, render
+from otel_ml._cli import metric_names, plot, provenance_page, render
 from otel_ml._cli.common import Row, where
 from otel_ml._cli.listing import flat
+from otel_ml._model.process_exit import ExitStatus
 from otel_ml._read.arrow import to_numpy
 
 if TYPE_CHECKING:
@@ -31,8 +32,11 @@ def print_page(out: Console, archive: Archive, facts: Row, *, all_metrics: bool)
         _curves(archive, facts, out.width, all_metrics),
         _metrics(facts["metrics"], all_metrics),
         _attempts(facts["attempts"], facts["failures"]),
+        _exits(facts["exits"]),
+        _xids(facts["xids"]),
         _gpus(facts["gpus"]),
         _checkpoints(facts["checkpoints"]),
+        provenance_page.section(facts["provenance"], out.width),
         _health(facts["health"]),
     )
     for section in sections:
@@ -175,6 +179,49 @@ def _attempts(ranks: Sequence[Row], failures: Sequence[Row]) -> Iterator[Text]:
     header = ["attempt", "ranks", "status", "started", "duration", ""]
     yield render.grid(header, body[-_MAX_ROWS:], right={4})
     yield from _more(len(body), _MAX_ROWS, "earlier row")
+
+
+def _exits(exits: Sequence[Row]) -> Iterator[Text]:
+    groups: dict[tuple[int | None, ExitStatus], list[Row]] = {}
+    for row in exits:
+        groups.setdefault((row["attempt"], ExitStatus.from_body(row)), []).append(row)
+    body: list[list[str | Text]] = []
+    for (attempt, status), rows in groups.items():
+        ranks = _ranges([row["rank"] for row in rows if row["rank"] is not None])
+        hosts = {row["host"] for row in rows}
+        body.append(
+            [
+                render.number(attempt),
+                render.shorten(ranks, 40) or render.ABSENT,
+                render.text(status, "" if status == ExitStatus(code=0) else "red"),
+                render.moment(rows[0]["time"]),
+                rows[0]["host"] if len(hosts) == 1 else render.count(len(hosts), "host"),
+            ]
+        )
+    if body:
+        yield render.grid(
+            ["attempt", "ranks", "how they ended", "first at", "on"], body[-_MAX_ROWS:]
+        )
+        yield from _more(len(body), _MAX_ROWS, "earlier row")
+
+
+def _xids(xids: Sequence[Row]) -> Iterator[Text]:
+    groups: dict[tuple[str, str, str], list[Row]] = {}
+    for row in xids:
+        groups.setdefault((row["host"], str(row["index"]), str(row["code"])), []).append(row)
+    body: list[list[str | Text]] = [
+        [
+            render.text(f"Xid {code}", "red"),
+            index,
+            host,
+            render.moment(rows[0]["time"]),
+            (rows[0]["meaning"] or "") + (" (repeated)" if len(rows) > 1 else ""),
+        ]
+        for (host, index, code), rows in groups.items()
+    ]
+    if body:
+        yield render.grid(["GPU error", "GPU", "host", "first at", ""], body[:_MAX_ROWS])
+        yield from _more(len(body), _MAX_ROWS, "later error")
 
 
 def _ranges(numbers: list[int]) -> str:

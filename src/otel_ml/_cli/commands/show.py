@@ -1,5 +1,6 @@
 """`otel-ml show`"""
 
+import sys
 from typing import Annotated
 
 import typer
@@ -16,11 +17,16 @@ def command(
     ] = None,
     experiment: common.ExperimentOption = None,
     metric: metric_names.MetricOption = None,
+    diff: Annotated[
+        bool, typer.Option("--diff", help="Print only its uncommitted changes, for git apply.")
+    ] = False,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Show one trial: its params, curves, attempts, GPUs and checkpoints."""
+    """Show one trial: its params, curves, attempts, GPUs, checkpoints and what made it."""
     from otel_ml._cli import trial_facts, trial_page
 
+    if diff and as_json:
+        raise ConfigError("Use either --diff or --json, which has the patch in provenance.diff.")
     uri, trial = common.archive_and(archive, trial)
     opened = common.open_archive(uri)
     if trial is not None and "…" in trial:
@@ -31,11 +37,38 @@ def command(
     if trial is not None and len(found) > 1:
         experiments = common.listing([row["experiment"] for row in found])
         raise ConfigError(f"{trial!r} is a trial of {experiments}. Choose with --experiment.")
-    facts = trial_facts.gather(opened, max(found, key=lambda row: row["start"]), metric)
+    chosen = max(found, key=lambda row: row["start"])
+    if diff:
+        _print_diff(trial_facts.provenance(opened, chosen) or {})
+        return
+    facts = trial_facts.gather(opened, chosen, metric)
     if as_json:
         render.print_json(facts)
     else:
         trial_page.print_page(render.console(), opened, facts, all_metrics=bool(metric))
+
+
+def _print_diff(provenance: common.Row) -> None:
+    git, diff = provenance.get("git"), provenance.get("diff")
+    if not git:
+        raise ArchiveError("This trial recorded no git repository, and so no diff.")
+    if git.get("dirty") is False:
+        print("otel-ml: no tracked file differed from the commit.", file=sys.stderr)
+        return
+    if not diff:
+        reason = git.get("problem") or (
+            'record it with capture="default,diff", or under otel-ml run'
+            if git.get("commit")
+            else "its repository had no commit"
+        )
+        raise ArchiveError(f"This trial has no diff: {reason}.")
+    if sys.stdout.isatty():
+        sys.stdout.write(render.safe(diff["patch"], lines=True))
+    else:
+        sys.stdout.buffer.write(diff["patch"].encode())  # Whatever the locale and its line ends.
+    sys.stdout.flush()
+    if diff.get("left_out_count") or diff.get("redacted"):
+        print("otel-ml: the patch is not complete. Its first lines say why.", file=sys.stderr)
 
 
 def _in_full(name: str, known: set[str]) -> str:
