@@ -113,7 +113,7 @@ def test_a_large_page_is_valid_and_has_the_documented_series(page, monkeypatch):
     fake_nvml.install(monkeypatch, [fake_nvml.gpu(0), fake_nvml.gpu(1)])
     with otel_ml.init("e", send_to=f"prometheus://{page}", sample_interval_s=0.1) as ctx:
         ctx.report({f"m{index}": index for index in range(95)})
-        wait_for(lambda: sum("hw_id" in one.labels for one in scrape(page)) == 2 * 14)
+        wait_for(lambda: sum("hw_id" in one.labels for one in scrape(page)) == 2 * 17)
         wait_for(lambda: scrape(page, "process_cpu_utilization_ratio"))
         wait_for(lambda: scrape(page, "system_cpu_utilization_ratio"))
         kinds = [one.name.partition("_")[0] for one in scrape(page)]

@@ -178,7 +178,7 @@ def test_names_cannot_escape_the_folder_or_meet(tmp_path):
 def test_only_the_experiment_asked_for_and_only_new_bytes_are_read(reads, monkeypatch):
     monkeypatch.setattr(segment, "MEMBER_BYTES", 2000)
     record(1, experiment="other")
-    with otel_ml.init("live", sample_interval_s=0) as ctx:
+    with otel_ml.init("live", sample_interval_s=0, capture=False) as ctx:
         archive = otel_ml.read()
         for step in range(30):
             ctx.report({"a": step})

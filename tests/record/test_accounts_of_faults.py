@@ -53,7 +53,7 @@ def test_alarms_do_not_wait_for_the_disk(stall, method, column):
 
 
 def test_set_params_in_a_tight_loop_takes_one_place_in_the_queue(stall, column):
-    with otel_ml.init(sample_interval_s=0, strict=True) as ctx:
+    with otel_ml.init(sample_interval_s=0, capture=False, strict=True) as ctx:
         stalled, release = stall("notice_deletion")
         stalled.wait()
         for number in range(5000):

@@ -148,7 +148,7 @@ def partly_rejected():
 @pytest.mark.parametrize("reply", [400, 500, (200, {}, partly_rejected())])
 def test_a_rejected_batch_is_counted_and_does_not_hold_up_the_next(receiver, reply):
     receiver.replies = [reply]
-    with otel_ml.init(send_to=receiver.url, sample_interval_s=0) as ctx:
+    with otel_ml.init(send_to=receiver.url, sample_interval_s=0, capture=False) as ctx:
         ctx.report({"loss": 1}, step=0)
         ctx.flush(60)
         ctx.report({"loss": 1}, step=1)

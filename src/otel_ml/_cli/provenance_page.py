@@ -10,6 +10,8 @@ from otel_ml._cli import render
 from otel_ml._cli.common import Row
 
 _LABEL_WIDTH = 10
+_BETWEEN = " · "
+_NO_BREAK = "\0"  # Keeps a name with its version while lines are wrapped. Safe text has none.
 _MAX_LINES = 6
 _MAX_LISTED = 4
 _MAIN_PACKAGES = (
@@ -23,16 +25,19 @@ _MAIN_PACKAGES = (
 def section(provenance: Row | None, width: int) -> Iterator[Text]:
     if provenance is None:
         return
+    room = max(width - _LABEL_WIDTH, 20)
     for label, said in _entries(provenance):
+        parts = render.safe(said).split(_BETWEEN)
         lines = textwrap.wrap(
-            render.safe(said),
-            max(width - _LABEL_WIDTH, 20),
+            _BETWEEN.join(p.replace(" ", _NO_BREAK) if len(p) <= room else p for p in parts),
+            room,
             break_on_hyphens=False,
             max_lines=_MAX_LINES,
             placeholder=" … (use --json)",
         )
         for number, line in enumerate(lines):
-            yield Text.assemble((("" if number else label).ljust(_LABEL_WIDTH), "bold"), line)
+            words = line.replace(_NO_BREAK, " ")
+            yield Text.assemble((("" if number else label).ljust(_LABEL_WIDTH), "bold"), words)
 
 
 def _entries(provenance: Row) -> Iterator[tuple[str, str]]:
@@ -94,4 +99,4 @@ def _if(value: object, pattern: str) -> str:
 
 
 def _joined(parts: Iterable[str | None]) -> str:
-    return " · ".join(part for part in parts if part)
+    return _BETWEEN.join(part for part in parts if part)
