@@ -15,11 +15,16 @@ QUIET = {
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
     "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
     "DO_NOT_TRACK": "1",
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "GRADIO_ANALYTICS_ENABLED": "False",
 }
+
+# The user's own settings would name real servers, and hold the keys to them.
+_ACCOUNTS = ("AWS_", "WANDB_", "MLFLOW_", "DATABRICKS_")
+_ROUTES = ("http_proxy", "https_proxy", "ray_address")
 
 
 def isolate():
@@ -28,7 +33,7 @@ def isolate():
     # Without this file, Ray asks the cloud metadata addresses where it is running.
     (home / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
     for name in list(os.environ):
-        if name.startswith("AWS_") or name.lower() in ("http_proxy", "https_proxy", "ray_address"):
+        if name.startswith(_ACCOUNTS) or name.lower() in _ROUTES:
             del os.environ[name]
     os.environ.update(QUIET, HOME=str(home))
     return lambda: shutil.rmtree(home, ignore_errors=True)

@@ -1,5 +1,6 @@
 """Reports, gathered into blocks."""
 
+import collections
 import itertools
 import math
 import struct
@@ -11,6 +12,7 @@ from otel_ml._base import limits
 from otel_ml._base.health import Health
 from otel_ml._model.params import encodable
 from otel_ml._model.records import Block, Origin, RunKey, Table
+from otel_ml._record.copies import COPIED
 from otel_ml._record.inbox import Report
 
 _Shape = tuple[Any, tuple[Any, ...]]  # A report's group and keys.
@@ -36,6 +38,8 @@ class BlockBuilder:
         self._names: dict[_Shape, tuple[str | None, ...]] = {}
         self._cached_keys = 0
         self._known: set[str] = set()
+        # The names that each run has reported itself, rather than as copies.
+        self.own_names: dict[RunKey, set[str]] = collections.defaultdict(set)
 
     def add(self, report: Report) -> None:
         subject, time_ns, step, group, values = report
@@ -68,7 +72,10 @@ class BlockBuilder:
     def seal(self) -> Iterator[Block]:
         drafts, self._drafts = self._drafts, {}
         for subject, draft in drafts.items():
-            made = (self._table(shape, *table) for shape, table in draft.tables.items())
+            made = [self._table(shape, *table) for shape, table in draft.tables.items()]
+            for (group, _), table in zip(draft.tables, made, strict=True):
+                if group != COPIED:
+                    self.own_names[subject].update(table.names)
             if tables := [table for table in made if table.names]:
                 steps, times = array("q", draft.steps), array("q", draft.times)
                 yield Block(self._origin, subject, steps, times, tables)

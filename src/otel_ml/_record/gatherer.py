@@ -12,6 +12,7 @@ from otel_ml._format.kinds import kind_of
 from otel_ml._model.life_cycle import RunEnd, TimersPlaced
 from otel_ml._model.records import Event, Record, RunKey
 from otel_ml._record.blocks import BlockBuilder
+from otel_ml._record.copies import COPIED, TrackerCopy
 from otel_ml._record.inbox import RECORD_WEIGHT, InboxItem, QueuedUpdate, Report
 from otel_ml._record.intake import Intake
 
@@ -52,6 +53,11 @@ class Gatherer:
                 return most - self._take_items(most)
             self._drop_unsealed()
             return most - max(1, before - len(self._inbox.items))
+
+    def gather_copies(self, until_s: float) -> None:
+        """Take the copies that are due. All that was reported by `until_s` has been gathered."""
+        with self._lock, self._health.guard("Recording"):
+            self._take_copies(lambda copy: copy.due_s <= until_s)
 
     def next_record(self) -> Record | None:
         """For one thread only."""
@@ -101,7 +107,45 @@ class Gatherer:
             self._unplaced.discard(record.subject)
         if isinstance(record, Event):
             self._seal()  # An event keeps its place among the reports.
+        if isinstance(record, RunEnd) and record.subject:
+            self._take_copies(lambda copy: copy.subject == record.subject)
+            self._builder.own_names.pop(record.subject, None)
         self._hand_on(record)
+
+    def _take_copies(self, is_due: Callable[[TrackerCopy], bool]) -> None:
+        waiting = self._inbox.copies
+        due: list[TrackerCopy] = []
+        later: list[TrackerCopy] = []
+        for _ in range(len(waiting)):
+            copy = waiting.popleft()
+            (due if is_due(copy) else later).append(copy)
+        waiting.extendleft(reversed(later))
+
+        last_of: dict[RunKey, TrackerCopy] = {}
+        for count, copy in enumerate(due, 1):
+            if not count % BLOCK_REPORTS or self._unsealed >= BLOCK_VALUES:
+                self._seal_copies(last_of)
+            elif not count % SLICE_REPORTS:
+                yield_gil()
+            ready, pending = copy.take(self._builder.own_names[copy.subject])
+            # What was withdrawn is neither reported nor lost.
+            self._inbox.entered -= copy.size - len(ready) - len(pending)
+            head = (copy.subject, copy.time_ns, copy.step, COPIED)
+            if pending:
+                self._inbox.on_device.append((*head, pending))
+            if ready:
+                self._unsealed += len(ready)
+                self._builder.add((*head, ready))
+                last_of[copy.subject] = copy
+        self._seal_copies(last_of)
+
+    def _seal_copies(self, last_of: dict[RunKey, TrackerCopy]) -> None:
+        """Readers take a block's last row for the trial's step, and a copy's may count samples."""
+        while last_of:
+            subject, copy = last_of.popitem()
+            if (step := copy.loop_step()) not in (None, copy.step):
+                self._builder.add((subject, copy.time_ns, step, COPIED, {}))
+        self._seal()
 
     def _place_timers(self, report: Report) -> None:
         """For a timer from before its run's first report, and for that report."""

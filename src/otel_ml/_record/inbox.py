@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from otel_ml._model.life_cycle import RunStart
 from otel_ml._model.records import Record, RunKey
+from otel_ml._record.copies import TrackerCopy
 from otel_ml._record.device import Pending
 
 # Subject, time, step, group, values. A plain tuple is the cheapest thing that a caller can make.
@@ -44,7 +45,7 @@ class Inbox:
     other. A limit of -1 sends every caller down the slow path, as after close or a fork.
     """
 
-    __slots__ = ("capacity", "entered", "items", "limit", "on_device")
+    __slots__ = ("capacity", "copies", "entered", "items", "limit", "on_device")
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -53,5 +54,6 @@ class Inbox:
     def reset(self) -> None:
         self.items: collections.deque[InboxItem] = collections.deque()
         self.on_device: collections.deque[DeviceReport] = collections.deque()
+        self.copies: collections.deque[TrackerCopy] = collections.deque()
         self.entered = 0
         self.limit = -1

@@ -1,6 +1,7 @@
 """The thread that empties the inbox into the journal, once a tick."""
 
 import collections
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -79,7 +80,7 @@ class Recorder:
             entered, sync = self._inbox.entered, last or any(sync for _, sync in flushes)
             with self._health.guard("Recording"):
                 self._tick(awaited=last or bool(flushes), sync=sync)
-            self._recorded = entered
+            self._recorded = -1 if self._inbox.copies else entered
             for done, _ in flushes:
                 done.set()
         with self._health.guard("Closing the journal"):
@@ -98,9 +99,10 @@ class Recorder:
                 continue
             with self._health.guard("Recording"):
                 begin_work(polite_s=POLITE_S)
-                left = self._gatherer.count_waiting()
+                began_s, left = time.monotonic(), self._gatherer.count_waiting()
                 while left > 0:
                     left = self._gatherer.gather(left)
+                self._gatherer.gather_copies(began_s)
 
     def _record_task(self) -> None:
         if self._recorded != self._inbox.entered:
@@ -114,9 +116,11 @@ class Recorder:
         with self._health.guard("Writing a heartbeat"):
             self._each_tick()
         # Only what is there now: a caller in a tight loop must not keep the tick from ending.
-        left = self._gatherer.count_waiting()
+        began_s, left = time.monotonic(), self._gatherer.count_waiting()
         while True:
             left = self._gatherer.gather(left)
+            if left <= 0:
+                self._gatherer.gather_copies(math.inf if awaited else began_s)
             self._gathered_at = time.monotonic()
             while record := self._gatherer.next_record():
                 self._write(record)

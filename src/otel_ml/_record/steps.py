@@ -47,12 +47,14 @@ class StepCounter:
     Callers that have a step set `last` themselves, after `go_back` if the step is lower.
     """
 
-    __slots__ = ("_aside", "_highest_given", "_next_of", "last", "timed")
+    __slots__ = ("_aside", "_highest_given", "_next_of", "copied", "last", "timed")
 
     def __init__(self, last_step: int | None = None) -> None:
         self.last = _BEFORE_ANY if last_step is None else (*_BEFORE_ANY[:2], last_step, None, {})
         # The step under way, where a hook or a callback times every step and reports may be few.
         self.timed: int | None = None
+        # The last step of the loop, as it shows in what the script gives to another tracker.
+        self.copied: int | None = None
         self._highest_given = _LOWEST
         # The next free step by group and names, in a list so that it can be changed in place.
         self._next_of: dict[tuple[Any, ...], list[int]] = {}
@@ -74,7 +76,15 @@ class StepCounter:
     @property
     def current(self) -> int | None:
         """The step that a stack sample belongs to."""
-        return self.under_way if self.timed is None else self.timed
+        if self.timed is not None:
+            return self.timed
+        if self.last is _BEFORE_ANY and self.copied is not None:
+            return min(self.copied + 1, _HIGHEST)
+        return self.under_way
+
+    def last_of_loop(self) -> int | None:
+        """The script's own reports count before its copies."""
+        return self.copied if self.last is _BEFORE_ANY else self.last_step
 
     def go_back(self, step: int, group: Any, values: dict[Any, Any]) -> None:
         """Other names at a lower step, such as an epoch's results, do not take the loop back."""

@@ -1,5 +1,9 @@
-"""Installs the hooks."""
+"""The list of trackers."""
+
+from otel_ml._hooks.trackers import mlflow, tensorboard, wandb
 
 
 def install() -> None:
-    pass
+    wandb.install()
+    tensorboard.install()
+    mlflow.install()

@@ -1,0 +1,160 @@
+"""Keeps one curve for each name, whatever number of trackers, and runs of them, log that name."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from otel_ml._base import limits
+from otel_ml._hooks.trackers.source import TrackerRun
+from otel_ml._record.copies import TrackerCopy
+from otel_ml._record.device import Pending
+from otel_ml._record.run import ActiveRun
+
+
+@dataclass(slots=True)
+class Logged:
+    """What a tracker was told in one call, about one step."""
+
+    source: TrackerRun
+    values: dict[str, Any]
+    step: int
+    time_ns: int | None = None
+    row: object = None  # If given, a later value of a name in an equal row takes its place.
+    is_summary: bool = False  # A summary is left out where its name has a curve.
+    step_is_made_up: bool = False  # By the tracker, as the script gave none.
+    step_may_change: bool = False
+
+
+@dataclass(slots=True)
+class _CopiedCurve:
+    source: TrackerRun  # These four are of its latest point.
+    row: object = None
+    step_is_made_up: bool = False
+    copy: TrackerCopy | None = None
+    highest_step: float = -math.inf
+    points: int = 0
+    rises: int = 0
+    is_summary: bool = False
+    is_overwritten: bool = False
+
+
+class CopiedCurves:
+    """Of one run of ours."""
+
+    def __init__(self) -> None:
+        self._curves: dict[str, _CopiedCurve] = {}
+        self._first_to_use: dict[tuple[str, str], TrackerRun] = {}  # By tracker and name.
+        self._labels: dict[TrackerRun, str] = {}
+        self._leader: _CopiedCurve | None = None
+
+    def add(self, run: ActiveRun, logged: Logged, time_ns: int) -> TrackerCopy | None:
+        """Queue the values that are new. They have been through `read_scalars`."""
+        values, curves = {}, []
+        for given_name, value in logged.values.items():
+            name = self._name(logged.source, given_name)
+            if (curve := self._curve_that_takes(name, value, logged)) is not None:
+                values[name] = value
+                curves.append(curve)
+            elif isinstance(value, Pending):
+                value.abandon()
+        if not values:
+            return None
+        # A first value waits to see who else logs its name.
+        may_be_replaced = any(curve.is_overwritten or not curve.points for curve in curves)
+        copy = TrackerCopy(
+            run.subject,
+            time_ns,
+            logged.step,
+            values,
+            waits_long=may_be_replaced or logged.step_may_change,
+            loop_step=run.steps.last_of_loop,
+        )
+        for curve in curves:
+            self._extend(curve, logged, copy)
+        if self._leader and self._leader.copy is copy:
+            run.steps.copied = logged.step
+        if not run.writer.admit(len(values), ended=run.ended):
+            for name in list(values):
+                copy.withdraw(name)
+            return None
+        run.writer.inbox.copies.append(copy)
+        return copy
+
+    def label(self, source: TrackerRun) -> str:
+        """No other run of its tracker is given the same."""
+        if source not in self._labels:
+            taken = {v for other, v in self._labels.items() if other.tracker == source.tracker}
+            label, number = source.label, 1
+            while label in taken:
+                number += 1
+                label = f"{source.label}-{number}"
+            self._labels[source] = label
+        return self._labels[source]
+
+    def _name(self, source: TrackerRun, name: str) -> str:
+        key = (source.tracker, name)
+        first = self._first_to_use.get(key, source)
+        if len(self._first_to_use) < limits.METRIC_NAMES_PER_WRITER:
+            self._first_to_use[key] = first
+        return name if first is source else f"{self.label(source)}/{name}"
+
+    def _curve_that_takes(self, name: str, value: Any, logged: Logged) -> _CopiedCurve | None:
+        """None if the curve has this value already. Withdraws a point that the value replaces."""
+        curve = self._curves.get(name)
+        if curve is None or curve.copy is None:
+            curve = _CopiedCurve(
+                logged.source, step_is_made_up=logged.step_is_made_up, is_summary=logged.is_summary
+            )
+            if len(self._curves) < limits.METRIC_NAMES_PER_WRITER:
+                self._curves[name] = curve
+            return curve
+        if logged.is_summary and not curve.is_summary:
+            return None
+
+        if curve.source is logged.source:
+            is_new, replaces = True, logged.row is not None and logged.row == curve.row
+            curve.is_overwritten |= replaces
+        elif logged.step == curve.copy.step:
+            # Two trackers agree on the step.
+            curve.step_is_made_up = False
+            is_more_exact = curve.source.rounds and not logged.source.rounds
+            is_new, replaces = False, is_more_exact and _is_same(curve.copy, name, value)
+        else:
+            is_worse = logged.step_is_made_up and not curve.step_is_made_up
+            is_new = logged.step > curve.highest_step and not is_worse
+            replaces = is_new and curve.step_is_made_up and _is_same(curve.copy, name, value)
+
+        if replaces and curve.copy.withdraw(name):
+            curve.points -= 1
+        elif is_new:
+            curve.copy.hurry()  # Which also keeps the points in order.
+        else:
+            return None
+        if is_new:
+            curve.step_is_made_up = logged.step_is_made_up
+        return curve
+
+    def _extend(self, curve: _CopiedCurve, logged: Logged, copy: TrackerCopy) -> None:
+        if curve.copy is None or logged.step > curve.copy.step:
+            curve.rises += 1
+        curve.source, curve.row, curve.copy = logged.source, logged.row, copy
+        curve.highest_step = max(curve.highest_step, logged.step)
+        curve.points += 1
+        curve.is_summary &= logged.is_summary
+        # The loop's own step is that of the name with most steps, or of the first among equals.
+        # Other names count epochs, or samples, or have no step.
+        if not logged.is_summary and (self._leader is None or curve.rises > self._leader.rises):
+            self._leader = curve
+
+
+def _is_same(copy: TrackerCopy, name: str, value: Any) -> bool:
+    """To the precision of a float32. What a device has yet to deliver is taken to be."""
+    if (earlier := copy.values.get(name)) is None:
+        return False
+    if isinstance(earlier, Pending) or isinstance(value, Pending):
+        return True
+    try:
+        both_nan = math.isnan(earlier) and math.isnan(value)
+        return both_nan or math.isclose(earlier, value, rel_tol=1e-6)
+    except OverflowError:
+        return False

@@ -1,0 +1,154 @@
+"""The `SummaryWriter` of torch, and that of tensorboardX.
+
+We read the events that they hand to their files. By then each value and step is a plain number,
+whatever device it was on, and whichever method or subclass it came through.
+"""
+
+import os
+import sys
+import weakref
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from otel_ml._hooks.trackers import copier
+from otel_ml._hooks.trackers.calls import TrackerHooks
+from otel_ml._hooks.trackers.curves import Logged
+from otel_ml._hooks.trackers.source import TrackerRun
+from otel_ml._model import names
+from otel_ml._model.params import clean
+
+# Each writer's module, and the module that declares its record of hyperparameters.
+_LIBRARIES = {
+    "torch.utils.tensorboard.writer": "tensorboard.plugins.hparams.plugin_data_pb2",
+    "tensorboardX.writer": "tensorboardX.proto.plugin_hparams_pb2",
+}
+_HPARAMS_TAG = "_hparams_/session_start_info"
+
+
+class _OuterCall(NamedTuple):
+    """`add_scalars` or `add_hparams`, which write into folders below the writer's own."""
+
+    folder: str
+    main_tag: str | None  # None for `add_hparams`.
+
+
+class _EventFolder(NamedTuple):
+    """How the tags of one folder are named. It agrees with `otel-ml import`."""
+
+    source: TrackerRun
+    prefix: str = ""
+    suffix: str = ""
+
+
+_outer: ContextVar[_OuterCall | None] = ContextVar("otel_ml.tensorboard", default=None)
+_sources: dict[str, TrackerRun] = {}  # By folder: a writer that is opened again is the same run.
+_folders: "weakref.WeakKeyDictionary[Any, _EventFolder]" = weakref.WeakKeyDictionary()
+
+
+def install() -> None:
+    for module, hparams_module in _LIBRARIES.items():
+        _WriterLibrary(module, hparams_module).install()
+
+
+class _WriterLibrary:
+    def __init__(self, module: str, hparams_module: str) -> None:
+        self._module, self._hparams_module = module, hparams_module
+        self._hooks = TrackerHooks(f"What is logged to {module.removesuffix('.writer')}")
+
+    def install(self) -> None:
+        self._hooks.when_imported(self._module, self._install)
+
+    def _install(self, module: Any) -> None:
+        self._hooks.after(module.FileWriter, "__init__", _on_open)
+        self._hooks.after(module.FileWriter, "add_event", self._on_event)
+        self._hooks.during(module.SummaryWriter, "add_scalars", _outer, _call_of_add_scalars)
+        self._hooks.during(module.SummaryWriter, "add_hparams", _outer, _call_of_add_hparams)
+
+    def _on_event(self, _: None, file: Any, /, event: Any, *args: Any, **kwargs: Any) -> None:
+        for value in event.summary.value:
+            if (number := _number_of(value)) is not None:
+                folder = _folders.get(file) or _folders.setdefault(file, _describe(file))
+                values = {_name(folder, value.tag): number}
+                time_ns = int(event.wall_time * 1e9) if 0 < event.wall_time < 1e10 else None
+                copier.copy_values(Logged(folder.source, values, event.step, time_ns))
+            elif value.tag == _HPARAMS_TAG:
+                self._copy_hparams(_describe(file).source, value.metadata.plugin_data.content)
+
+    def _copy_hparams(self, source: TrackerRun, content: bytes) -> None:
+        if (module := sys.modules.get(self._hparams_module)) is None:
+            return  # The event was made elsewhere.
+        config = {}
+        given = module.HParamsPluginData.FromString(content).session_start_info.hparams
+        for key in sorted(given):
+            setting = next((one for _, one in given[key].ListFields()), None)
+            is_whole = isinstance(setting, float) and setting.is_integer() and abs(setting) < 2**53
+            config[key] = int(setting or 0) if is_whole else setting
+        copier.copy_config(source, config)
+
+
+def _on_open(_: None, file: Any, /, *args: Any, **kwargs: Any) -> None:
+    if _outer.get() is None:
+        _source_of(str(file.get_logdir()))
+
+
+def _call_of_add_scalars(
+    writer: Any = None, /, main_tag: Any = "", *args: Any, **kwargs: Any
+) -> _OuterCall:
+    return _OuterCall(_folder_of(writer), str(main_tag))
+
+
+def _call_of_add_hparams(writer: Any = None, /, *args: Any, **kwargs: Any) -> _OuterCall:
+    return _OuterCall(_folder_of(writer), None)
+
+
+def _folder_of(writer: Any) -> str:
+    return str(getattr(writer, "log_dir", None) or getattr(writer, "logdir", "."))
+
+
+def _number_of(value: Any) -> float | None:
+    if value.HasField("simple_value"):
+        return float(value.simple_value)
+    if value.metadata.plugin_data.plugin_name != "scalars":
+        return None
+    numbers = [*value.tensor.float_val, *value.tensor.double_val]
+    return float(numbers[0]) if len(numbers) == 1 else None
+
+
+def _source_of(folder: str) -> TrackerRun:
+    path = os.path.abspath(folder)
+    if (source := _sources.get(path)) is None:
+        source = _sources[path] = TrackerRun("TensorBoard", os.path.basename(path), rounds=True)
+        source.names = clean({"tensorboard_folder": folder})
+    return source
+
+
+def _describe(file: Any) -> _EventFolder:
+    folder, outer = str(file.get_logdir()), _outer.get()
+    own = outer.folder if outer else folder
+    source = _source_of(own)
+    if outer and outer.main_tag is None:
+        return _EventFolder(source, prefix="hparam/")
+    prefix = f"{source.label}/" if _is_for_held_out_data(os.path.abspath(own)) else ""
+    if outer and outer.main_tag is not None:
+        # torch's folder is MAIN_KEY, and tensorboardX's is MAIN/KEY.
+        key = os.path.relpath(folder, own)[len(outer.main_tag) + 1 :]
+        return _EventFolder(source, prefix, f"/{key}")
+    return _EventFolder(source, prefix)
+
+
+def _is_for_held_out_data(path: str) -> bool:
+    """As `val/` is beside `train/`. If it logs first, it must not take the name `loss`."""
+    parent, name = os.path.split(path)
+    if len(names.words(name)) != 1 or not names.is_held_out(name):
+        return False
+    others = (other for other in list(_sources) if other != path)
+    return any(parent in (other, os.path.dirname(other)) for other in others)
+
+
+def _name(folder: _EventFolder, tag: str) -> str:
+    name = tag + folder.suffix
+    if folder.prefix == "hparam/":
+        says_so = name.startswith("hparam")
+    else:
+        says_so = not folder.prefix or names.is_held_out(name)
+    return name if says_so else folder.prefix + name
