@@ -81,7 +81,8 @@ def test_a_python_launcher_tells_how_each_rank_ended():
     launcher = """
         import os, subprocess, sys
         for rank in range(5):
-            subprocess.run([sys.executable, "job.py"], env={**os.environ, "RANK": str(rank), "WORLD_SIZE": "5"})
+            os.environ.update(RANK=str(rank), WORLD_SIZE="5")
+            subprocess.run([sys.executable, "job.py"])
     """
 
     run(write(launcher, "launcher.py"))
@@ -105,7 +106,7 @@ def test_a_python_launcher_tells_how_each_rank_ended():
 
 
 def test_all_of_a_killed_rank_is_at_the_destination_when_run_returns(aws):  # noqa: F811
-    bucket = aws.bucket()
+    archive = f"s3://{aws.bucket}/runs"
     job = write("""
         import os, otel_ml
         ctx = otel_ml.init()
@@ -115,9 +116,8 @@ def test_all_of_a_killed_rank_is_at_the_destination_when_run_returns(aws):  # no
         os.kill(os.getpid(), 9)
     """)
 
-    run(job, "--send-to", f"s3://{bucket}/runs", code=-signal.SIGKILL)
+    run(job, "--send-to", archive, code=-signal.SIGKILL)
 
-    archive = f"s3://{bucket}/runs"
     assert trials("status", "error", archive=archive) == [("failed", "killed by SIGKILL")]
     assert lines(archive=archive, rank=0) == ["about to die"]
     assert len(rows("metrics", archive=archive)) == 1

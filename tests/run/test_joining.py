@@ -6,7 +6,7 @@ import sys
 import urllib.request
 
 import otel_ml
-from support import free_port, wait_for
+from support import free_port
 from support.under_run import RUN, lines, rows, run, started, trials, write
 
 SAYS_ITS_RANK = "import os; print('rank', os.environ.get('SLURM_PROCID'))"
@@ -118,9 +118,9 @@ def test_a_scripts_names_count_where_run_was_given_none():
 
 
 def test_runs_names_outrank_a_scripts_which_still_finds_its_checkpoints():
-    with otel_ml.init("resnet", "mine", checkpoints="store", directory="earlier") as ctx:
-        with ctx.checkpoint(step=8) as folder:
-            (folder / "weights").write_text("w")
+    ctx = otel_ml.init("resnet", "mine", checkpoints="store", directory="earlier")
+    with ctx, ctx.checkpoint(step=8) as folder:
+        (folder / "weights").write_text("w")
     job = write("""
         import otel_ml
         for _ in range(2):
@@ -165,7 +165,8 @@ def test_processes_that_train_alone_at_one_time_are_trials_of_their_own():
                 ctx.report({"loss": 1.0})
                 both.wait()
         both = multiprocessing.Barrier(2)
-        workers = [multiprocessing.get_context("fork").Process(target=train, args=[both]) for _ in "ab"]
+        fork = multiprocessing.get_context("fork")
+        workers = [fork.Process(target=train, args=[both]) for _ in range(2)]
         for act in ("start", "join"):
             for worker in workers:
                 getattr(worker, act)()
@@ -184,7 +185,9 @@ def test_a_script_can_switch_a_capture_off():
 
 def test_alarms_and_the_metrics_port_are_left_to_the_process_that_trains():
     with open("rules.toml", "w") as rules:
-        rules.write('[[alarm]]\nname = "high"\nwhen = "loss > 1"\ndo = ["stop_trial"]\n')
+        rules.write(
+            '[[alarm]]\nname = "high"\nwhen = \'last("loss") > 1\'\nthen = ["stop_trial"]\n'
+        )
     write("""
         import otel_ml, time
         with otel_ml.init() as ctx:

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from otel_ml._api.context import MetricsContext
 from otel_ml._api.opening import OpenTrial
-from otel_ml._api.request import ray_membership, resolve
+from otel_ml._api.request import resolve
+from otel_ml._ray import worker as ray_worker
 
 if TYPE_CHECKING:
     from otel_ml._alarms.language.rules import Alarm
@@ -42,6 +43,6 @@ def init(
     one's meaning and default. The context closes at the end of `with`, or else at exit.
     """
     arguments = dict(locals())
-    if under_run and ray_membership() is None:
+    if under_run and not ray_worker.is_worker():
         return under_run[0](arguments)
     return OpenTrial(resolve(arguments)).context

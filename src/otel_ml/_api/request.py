@@ -44,7 +44,7 @@ def resolve(arguments: Mapping[str, Any]) -> TrialRequest:
 
     experiment, trial = setting("experiment"), setting("trial")
     directory, alarms = setting("directory"), setting("alarms")
-    ray = ray_membership() or ray_worker.Membership()
+    ray = (ray_worker.membership() if "ray" in sys.modules else None) or ray_worker.Membership()
     if ray.info.is_worker and given("experiment") not in (None, ray.experiment):
         ray = ray_worker.Membership()
     elif ray.info.is_worker:
@@ -87,10 +87,6 @@ def resolve(arguments: Mapping[str, Any]) -> TrialRequest:
         handle_sigterm=settings.flag("handle_sigterm", given("handle_sigterm")),
         parent_id=ray.parent_id,
     )
-
-
-def ray_membership() -> ray_worker.Membership | None:
-    return ray_worker.membership() if "ray" in sys.modules else None
 
 
 def _first(*choices: Any) -> Any:

@@ -10,6 +10,7 @@ SLICE_S = 0.0005
 GENTLE_S = 0.015
 SHORT_PAUSE_S, LONG_PAUSE_S = 0.0001, 0.001
 QUIET_WAIT_S = 1.0
+LEAST_QUIET_S = 0.3  # What comes after a slow stage is not to be blamed for it.
 
 
 class Deadline:
@@ -32,7 +33,7 @@ class Deadline:
         self, done: threading.Event, what: str, at_most_s: float = math.inf, detail: str = ""
     ) -> bool:
         """Wait for `done`. After the deadline's first second, say once what is awaited."""
-        quiet_s = max(0.0, self._start + QUIET_WAIT_S - time.monotonic())
+        quiet_s = max(LEAST_QUIET_S, self._start + QUIET_WAIT_S - time.monotonic())
         if done.wait(min(quiet_s, at_most_s, self.remaining_s)):
             return True
         if at_most_s > quiet_s and not self.passed and what not in self._said:

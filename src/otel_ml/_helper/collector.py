@@ -184,7 +184,7 @@ class Attendance:
     def _beat(self) -> Message:
         """The state comes again each time, in case the helper was too far behind to take it."""
         run = next((one.run for one in reversed(self._collectors)), None)
-        beat: Message = {"threads": workers.thread_names()}
+        beat: Message = {"threads": workers.describe_threads()}
         if run:
             beat |= {"step": run.steps.current, "training": run.thread_id}
         return beat | ({"state": self._state} if self._state else {})

@@ -56,8 +56,10 @@ class DumpFile:
         return bool(caught and int(caught[1], 16) >> (self._number - 1) & 1)
 
 
-def threads_in(text: str, names: Mapping[str, str], training: int | None) -> list[ThreadStack]:
-    """`names` are by thread id, as text. Our own threads are left out."""
+def threads_in(
+    text: str, names: Mapping[str, str | None], training: int | None
+) -> list[ThreadStack]:
+    """`names` are by thread id, as text. Our own threads have None, and are left out."""
     found: dict[int, list[CodeLine]] = {}
     frames: list[CodeLine] = []
     for line in text.splitlines():
@@ -67,14 +69,10 @@ def threads_in(text: str, names: Mapping[str, str], training: int | None) -> lis
             number = int(frame[2]) if frame[2].isdecimal() else 0
             frames.insert(0, CodeLine(_unescaped(frame[1]), number, _unescaped(frame[3])))
     threads = (
-        ThreadStack(names.get(str(ident), f"thread {ident:#x}"), frames, ident == training)
+        ThreadStack(names.get(str(ident), f"Thread {ident:#x}") or "", frames, ident == training)
         for ident, frames in found.items()
     )
-    return [one for one in threads if one.frames and not is_ours(one.name)]
-
-
-def is_ours(thread_name: str) -> bool:
-    return thread_name.startswith(("otel_ml-", "OtelBatch"))
+    return [one for one in threads if one.frames and one.name]
 
 
 def _unescaped(text: str) -> str:

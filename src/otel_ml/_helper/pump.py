@@ -1,44 +1,39 @@
-"""In the helper: passes the job's output on to where it was going, and keeps its lines."""
+"""In the helper: passes the job's output on to where it was going."""
 
 import collections
-import contextlib
 import os
 import select
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
-from otel_ml._collect.console.lines import ConsoleLines
 from otel_ml._helper.redirect import PIPE_BYTES, copy_size
-from otel_ml._model.console import ConsoleStream
 
 TICK_S = 0.2
+MAX_WAITING_BYTES = 128 << 20
+GAP_MARK = b"\n[otel_ml fell behind, and left out some output here]\n"
 _Place = tuple[int, int]  # A file's device and inode.
 
 
-class PrintedLine(NamedTuple):
-    time_ns: int
-    message: str
-    stream: ConsoleStream
-
-
 class Tap:
-    """One stream of one process. Only its pump's thread reads it."""
+    """One stream of one process. Its pump's thread leaves a copy of what it reads in `chunks`."""
 
-    def __init__(self, fd: int, stream: ConsoleStream, on_broken: Callable[[], None]) -> None:
+    def __init__(self, fd: int, on_broken: Callable[[], None]) -> None:
         self.fd, self.on_broken = fd, on_broken
-        self.printed: collections.deque[PrintedLine] = collections.deque()
-        self.lines: ConsoleLines | None = ConsoleLines(
-            lambda time_ns, line: self.printed.append(PrintedLine(time_ns, line, stream))
-        )
+        self.chunks: collections.deque[tuple[int, bytes]] = collections.deque()  # With their times.
+        self.bytes_in = self.bytes_out = 0  # Each has one thread that writes it.
+        self.is_copied = True
         self.pump: Pump | None = None
         self.place: _Place = (0, 0)  # Of its writing end.
+        self._has_gap = False
 
-    def end_lines(self) -> None:
-        if lines := self.lines:
-            self.lines = None
-            lines.close(time.time_ns())
+    def copy(self, time_ns: int, data: bytes) -> None:
+        is_full = self.bytes_in - self.bytes_out > MAX_WAITING_BYTES
+        if self.is_copied and not (is_full and self._has_gap):
+            data = GAP_MARK if is_full else data
+            self.bytes_in += len(data)
+            self.chunks.append((time_ns, data))
+        self._has_gap = is_full
 
 
 class Pump:
@@ -47,9 +42,9 @@ class Pump:
     def __init__(self, sink: int) -> None:
         self.sink, self._is_terminal = sink, os.isatty(sink)
         self.taps: list[Tap] = []  # Newest first: a rank's last words precede its launcher's.
-        self._requests: collections.deque[tuple[Tap, bool, threading.Event]] = collections.deque()
+        self._requests: collections.deque[tuple[Tap, threading.Event]] = collections.deque()
         self._wake = os.eventfd(0, os.EFD_NONBLOCK)
-        self._has_ended = False
+        self._has_ended, self._resize_due = False, 0.0
         threading.Thread(target=self._run, daemon=True).start()
 
     def add(self, tap: Tap) -> None:
@@ -58,19 +53,18 @@ class Pump:
         _pumps[tap.place] = self
         os.eventfd_write(self._wake, 1)
 
-    def drain(self, tap: Tap, *, last: bool) -> threading.Event:
-        """Set once all that was printed is passed on. After the `last`, no more lines are kept."""
+    def drain(self, tap: Tap) -> threading.Event:
+        """Set once all that was printed is passed on."""
         done = threading.Event()
         with _lock:
             if self._has_ended:
                 done.set()
             else:
-                self._requests.append((tap, last, done))
+                self._requests.append((tap, done))
                 os.eventfd_write(self._wake, 1)
         return done
 
     def _run(self) -> None:
-        tick_due = 0.0
         while not self._end_if_idle():
             waiting = select.poll()
             for fd in (self._wake, *(tap.fd for tap in self.taps)):
@@ -83,9 +77,10 @@ class Pump:
                     self._pass_on(tap)
             while self._requests:
                 self._drain(*self._requests.popleft())
-            if time.monotonic() >= tick_due:
-                tick_due = time.monotonic() + TICK_S
-                self._tick()
+            if self._is_terminal and time.monotonic() >= self._resize_due:
+                self._resize_due = time.monotonic() + TICK_S
+                for tap in self.taps:
+                    copy_size(self.sink, tap.fd)
 
     def _end_if_idle(self) -> bool:
         """The sink is closed with its last tap, so that whoever reads it sees its end."""
@@ -97,13 +92,11 @@ class Pump:
             os.close(self._wake)
         return True
 
-    def _drain(self, tap: Tap, last: bool, done: threading.Event) -> None:
+    def _drain(self, tap: Tap, done: threading.Event) -> None:
         # No more than a pipe holds: a child of the process may go on printing for good.
         left = 2 * PIPE_BYTES
         while left > 0 and tap in self.taps and (size := self._pass_on(tap)):
             left -= size
-        if last:
-            tap.end_lines()
         done.set()
 
     def _pass_on(self, tap: Tap) -> int:
@@ -117,7 +110,7 @@ class Pump:
         if not data:
             self._remove(tap)
             return 0
-        self._with_lines(tap, lambda lines: lines.feed(data, time_ns))
+        tap.copy(time_ns, data)
         try:
             _write_all(self.sink, data)
         except OSError:
@@ -126,25 +119,11 @@ class Pump:
             tap.on_broken()
         return len(data)
 
-    def _tick(self) -> None:
-        for tap in self.taps:
-            self._with_lines(tap, lambda lines: lines.tick(time.time_ns()))
-            if self._is_terminal:
-                copy_size(self.sink, tap.fd)
-
-    def _with_lines(self, tap: Tap, act: Callable[[ConsoleLines], None]) -> None:
-        """A fault in making lines costs one piece of the record, and none of the output."""
-        if tap.lines:
-            with contextlib.suppress(Exception):
-                act(tap.lines)
-
     def _remove(self, tap: Tap) -> None:
         with _lock:
             self.taps = [one for one in self.taps if one is not tap]
             del _pumps[tap.place]
         os.close(tap.fd)
-        with contextlib.suppress(Exception):
-            tap.end_lines()
 
 
 _lock = threading.Lock()

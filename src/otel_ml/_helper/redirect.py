@@ -10,13 +10,15 @@ import time
 import tty
 
 from otel_ml._base.forks import close_in_children
+from otel_ml._base.secrets import is_secret
 from otel_ml._helper import messages
 from otel_ml._helper.link import HelperLink
 from otel_ml._model.console import ConsoleStream
 
 # How far the job can print ahead of the helper. It is the most that Linux gives by default.
 PIPE_BYTES = 1 << 20
-TAKEN_WITHIN_S = 0.02
+TAKEN_WITHIN_S = 0.1
+HELPER_STARTS_S = 2.0
 
 
 def redirect_console(link: HelperLink) -> list["Redirect"]:
@@ -26,7 +28,8 @@ def redirect_console(link: HelperLink) -> list["Redirect"]:
     for fd in (1, 2):
         with contextlib.suppress(OSError):
             places[fd] = os.fstat(fd)
-    streams: dict[ConsoleStream, tuple[int, ...]] = {"stdout": (1,), "stderr": (2,)}
+    # The later one is read first, and an error mostly comes after what else was printed.
+    streams: dict[ConsoleStream, tuple[int, ...]] = {"stderr": (2,), "stdout": (1,)}
     if len(places) == 2 and os.path.samestat(places[1], places[2]):
         streams = {"both": (1, 2)}
     elif reconfigure := getattr(sys.__stdout__, "reconfigure", None):
@@ -35,7 +38,9 @@ def redirect_console(link: HelperLink) -> list["Redirect"]:
             reconfigure(line_buffering=True)
     # A stream that was closed at the start has left its number to one of our own files.
     usable = {fd for fd in places if os.get_inheritable(fd)}
-    return [Redirect(link, stream, fds) for stream, fds in streams.items() if usable >= set(fds)]
+    made = [Redirect(link, stream, fds) for stream, fds in streams.items() if usable >= set(fds)]
+    link.ask("drain", HELPER_STARTS_S)  # A line gets its time when it is read.
+    return made
 
 
 def flush_streams() -> None:
@@ -56,7 +61,9 @@ class Redirect:
         close_in_children(self._reading)
         close_in_children(self._original)
         self._ours = os.fstat(writing)
-        if link.send("console", [reading, writing, self._original.fileno()], stream=stream):
+        ends = [reading, writing, self._original.fileno()]
+        secrets = {name: value for name, value in os.environ.items() if is_secret(name, value)}
+        if link.send("console", ends, stream=stream, secrets=secrets):
             for fd in fds:
                 os.dup2(writing, fd)
         os.close(writing)

@@ -13,6 +13,7 @@ from typing import Any
 from otel_ml._helper import dumps, endings, messages, pump
 from otel_ml._helper.dumps import DumpFile
 from otel_ml._helper.messages import BEAT_S, HelperFolder, Message
+from otel_ml._helper.printed import PrintedOutput
 from otel_ml._helper.pump import Tap
 from otel_ml._helper.witness import Witness
 from otel_ml._model.process_exit import ExitStatus
@@ -23,7 +24,6 @@ TICK_S = 0.1
 GIL_HELD_S = 5.0
 LONGEST_GAP_S = 3600.0
 WORKER_ANSWERS_S = 1.0
-DRAINED_WITHIN_S = 10.0
 
 all_served: list["ServedProcess"] = []
 
@@ -37,7 +37,7 @@ class ServedProcess:
         self._process = endings.ProcessHandle(struct.unpack("3i", peer)[0])
         self._memory_kills = endings.memory_kills_of(self._process.pid)
         self._witness = Witness()
-        self._taps: list[Tap] = []
+        self._output = PrintedOutput(self._witness.line)
         self._dumps: DumpFile | None = None
         self._beat: Message = {}
         self._silent_s, self._dump_after_s = 0.0, GIL_HELD_S
@@ -63,10 +63,10 @@ class ServedProcess:
 
     def _serve(self) -> None:
         began, began_ns = time.monotonic(), time.time_ns()
-        heard = self._take_message(TICK_S if self._taps else BEAT_S)
+        heard = self._take_message(TICK_S if self._output else BEAT_S)
         while self._take_message(0):
             pass
-        self._write_lines(began_ns)  # All changes of trial up to then have been heard.
+        self._output.make_lines(began_ns)  # All changes of trial up to then have been heard.
         if heard or self._process.is_suspended:
             self._silent_s, self._dump_after_s = 0.0, GIL_HELD_S
             return
@@ -115,8 +115,8 @@ class ServedProcess:
         def on_broken() -> None:
             messages.send(self._connection, "broken", stream=stream)
 
-        self._taps.append(tap := Tap(reading, stream, on_broken))
-        pump.attach(tap, writing, sink)
+        pump.attach(tap := Tap(reading, on_broken), writing, sink)
+        self._output.add(tap, stream, message["secrets"])
 
     def _on_stalled(self, message: Message) -> None:
         self._dump_workers()
@@ -129,12 +129,11 @@ class ServedProcess:
         self._stacks_came.set()
 
     def _on_drain(self, message: Message) -> None:
-        self._drain(last=False)
+        self._output.drain()
         self._reply(message)
 
     def _on_flush(self, message: Message) -> None:
-        self._drain(last=True)
-        self._write_lines(None)
+        self._output.close()
         self._witness.close()
         self._reply(message)
 
@@ -183,26 +182,16 @@ class ServedProcess:
     def _is_ending(self) -> bool:
         return self._has_left or self._process.has_ended
 
-    def _drain(self, *, last: bool) -> None:
-        for done in [tap.pump.drain(tap, last=last) for tap in self._taps if tap.pump]:
-            done.wait(DRAINED_WITHIN_S)
-
-    def _write_lines(self, before_ns: int | None) -> None:
-        for tap in self._taps:
-            while tap.printed and (before_ns is None or tap.printed[0].time_ns < before_ns):
-                self._witness.line(tap.printed.popleft())
-
     def _see_end(self) -> None:
         gone_ns, gone = time.time_ns(), time.monotonic()
         while not self._process.has_ended:  # It is freeing its memory, or runs another program.
             time.sleep(0.005 if time.monotonic() - gone < 10 else TICK_S)
-            self._write_lines(time.time_ns())
+            self._output.make_lines(time.time_ns())
         code = None
         if self._witness.wants("exits") or "worker_of" in self._beat:
             code = self._process.returncode(self._folder, exited=self._has_exited)
         out_of_memory = code == -signal.SIGKILL and self._memory_kills.claim()
-        self._drain(last=True)
-        self._write_lines(None)
+        self._output.close()
         if self._dumps and "Fatal Python error" in (text := self._dumps.unread()):
             self._witness.dump("crash", self._beat.get("step"), self._parse(text))
         if self._witness.wants("exits"):
@@ -211,7 +200,7 @@ class ServedProcess:
             _unsent.extend(self._witness.ship())
 
     def _finish(self) -> None:
-        self._drain(last=True)
+        self._output.close()
         self._witness.close()
         self._folder.exit_note(self._process.pid).unlink(missing_ok=True)
         for resource in (self._dumps, self._process, self._connection):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from otel_ml._helper.messages import Message
-from otel_ml._helper.pump import PrintedLine
+from otel_ml._helper.printed import PrintedLine
 from otel_ml._model.console import ConsoleLine
 from otel_ml._model.life_cycle import RunEnd
 from otel_ml._model.process_exit import ExitStatus, ProcessExit

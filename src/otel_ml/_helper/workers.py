@@ -9,12 +9,14 @@ import traceback
 from types import ModuleType
 from typing import Any
 
-from otel_ml._helper import dumps
+from otel_ml._collect.stacks.frames import StackReader
+from otel_ml._collect.stacks.threads import thread_names
 from otel_ml._helper.link import HelperLink
 from otel_ml._helper.messages import HelperFolder, Message
+from otel_ml._model.stacks import ThreadStack
 
 _DATALOADER = "torch.utils.data.dataloader"
-_MAX_FRAMES = 100
+_MAX_THREADS = 500
 
 
 def is_worker() -> bool:
@@ -52,7 +54,7 @@ def link(folder: HelperFolder) -> None:
         info, parent = _worker_info(), _parent()
         name = f"DataLoader worker {info.id}" if info else "DataLoader worker"
         said = {"worker_of": parent, "name": f"{name} (pid {os.getpid()})"}
-        return said | {"training": main_thread, "threads": thread_names()}
+        return said | {"training": main_thread, "threads": describe_threads()}
 
     def on_message(message: Message | None) -> None:
         if message and message["kind"] == "dump":
@@ -64,8 +66,10 @@ def link(folder: HelperFolder) -> None:
         own.offer_dumps()
 
 
-def thread_names() -> dict[str, str]:
-    return {str(one.ident): one.name[:100] for one in threading.enumerate()[:500]}
+def describe_threads() -> dict[int | None, str | None]:
+    """For `dumps.threads_in`."""
+    theirs, threads = thread_names(), threading.enumerate()[:_MAX_THREADS]
+    return {one.ident: theirs.get(one.ident or 0, "")[:100] or None for one in threads}
 
 
 def _parent() -> int:
@@ -80,11 +84,9 @@ def _worker_info() -> Any:
     return getattr(sys.modules.get("torch.utils.data._utils.worker"), "_worker_info", None)
 
 
-def _stacks(main_thread: int) -> list[Any]:
-    names, found = thread_names(), []
-    for ident, innermost in sys._current_frames().items():
-        if not dumps.is_ours(name := names.get(str(ident), f"thread {ident:#x}")):
-            walked = list(traceback.walk_stack(innermost))[:_MAX_FRAMES]
-            frames = [(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in walked]
-            found.append((name, frames[::-1], ident == main_thread))
-    return found
+def _stacks(main_thread: int) -> list[ThreadStack]:
+    reader = StackReader()
+    return [
+        ThreadStack(name, reader.stack_of(ident), is_training=ident == main_thread)
+        for ident, name in thread_names().items()
+    ]

@@ -52,11 +52,11 @@ class _Finder(importlib.abc.MetaPathFinder):
         others = (one for one in sys.meta_path if one is not self and hasattr(one, "find_spec"))
         spec = next(filter(None, (one.find_spec(name, path, target) for one in others)), None)
         if spec and hasattr(spec.loader, "exec_module"):
-            spec.loader = _Loader(spec)
+            spec.loader = _HookingLoader(spec)
         return spec
 
 
-class _Loader(importlib.abc.Loader):
+class _HookingLoader(importlib.abc.Loader):
     """Stands in for a module's own loader until the module's code runs."""
 
     def __init__(self, spec: ModuleSpec) -> None:

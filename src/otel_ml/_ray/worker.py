@@ -49,6 +49,13 @@ def membership() -> Membership | None:
         return None
 
 
+def is_worker() -> bool:
+    """Whether this is a Tune trainable or a Train worker. Unlike `membership`, it only looks."""
+    with contextlib.suppress(Exception):
+        return "ray" in sys.modules and internals.worker_context() is not None
+    return False
+
+
 def plan_of_trial() -> dict[str, Any] | None:
     """Inside a Tune trial that is being recorded: a plan by which other processes join it."""
     with contextlib.suppress(Exception):

@@ -14,6 +14,7 @@ from otel_ml._api.opening import OpenTrial, default_trial
 from otel_ml._api.request import TrialRequest, resolve
 from otel_ml._base import capture, settings
 from otel_ml._base.health import log
+from otel_ml._base.timing import Deadline
 from otel_ml._destinations import registry
 from otel_ml._destinations.latest import LatestValues
 from otel_ml._helper import starting
@@ -159,6 +160,7 @@ class CommandRecord:
             run.end(ending, error, reason=str(status) if returncode else None, time_ns=ended_ns)
             try:
                 self._wait_for_ranks(session.options.close_timeout_s + SETTLE_S)
+                self._trial.wiring.helper.stop(Deadline(session.options.close_timeout_s))
             finally:
                 self._trial.context.close()
 

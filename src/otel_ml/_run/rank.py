@@ -18,7 +18,7 @@ from typing import Any
 from otel_ml._api import init
 from otel_ml._api.context import MetricsContext
 from otel_ml._api.opening import OpenTrial
-from otel_ml._api.request import TrialRequest, ray_membership, resolve
+from otel_ml._api.request import TrialRequest, resolve
 from otel_ml._base import capture, settings
 from otel_ml._base.errors import ConfigError
 from otel_ml._base.files import exclusive_lock
@@ -30,6 +30,7 @@ from otel_ml._hooks.imports import when_imported
 from otel_ml._hooks.install import install
 from otel_ml._hooks.target import Place
 from otel_ml._model.run_info import Role
+from otel_ml._ray import worker as ray_worker
 from otel_ml._run import invocation as posts
 from otel_ml._run import programs, requests
 from otel_ml._run.invocation import Invocation, TrialNames
@@ -69,7 +70,7 @@ class AutomaticRank:
             is_new = not self._trains
             self._trains = True
             # Under Ray's callbacks the driver records the trial.
-            if workers.is_worker() or ray_membership() or not (is_new or place):
+            if workers.is_worker() or ray_worker.is_worker() or not (is_new or place):
                 return
             try:
                 self._join(place)
