@@ -10,8 +10,8 @@ from support import ROOT, cli, python_blocks
 from support.aws import aws  # noqa: F401
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# These need Ray or the frameworks, and are run by the `test_page.py` of their own folders.
-RUN_ELSEWHERE = {"ray.md", "frameworks.md"}
+# These need Ray or the frameworks, and are run by the tests in their own folders.
+RUN_ELSEWHERE = {"ray.md", "frameworks.md", "trackers.md"}
 WITH_PYTHON = [p for p in PAGES if "```python" in p.read_text() and p.name not in RUN_ELSEWHERE]
 
 

@@ -414,6 +414,16 @@ def test_wandbs_own_count_does_not_replace_steps_that_were_given(unhurried):
     assert ours()["loss"] == line(range(4))
 
 
+def test_the_trials_step_follows_a_second_loop_that_is_shorter():
+    with init():
+        for folder, count in (("pretrain", 50), ("finetune", 20)):
+            with TorchWriter(folder) as writer:
+                for step in range(count):
+                    writer.add_scalar("loss", 1, step)
+
+    assert frameworks.only_trial()["step"] == 19
+
+
 def test_the_scripts_own_reports_win_and_keep_their_numbering(unhurried):
     with init() as ctx, TorchWriter("tb") as writer:
         for step in range(3):

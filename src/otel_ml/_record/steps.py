@@ -47,7 +47,7 @@ class StepCounter:
     Callers that have a step set `last` themselves, after `go_back` if the step is lower.
     """
 
-    __slots__ = ("_aside", "_highest_given", "_next_of", "copied", "last", "timed")
+    __slots__ = ("_aside", "_highest_given", "_next_of", "copied", "copied_ns", "last", "timed")
 
     def __init__(self, last_step: int | None = None) -> None:
         self.last = _BEFORE_ANY if last_step is None else (*_BEFORE_ANY[:2], last_step, None, {})
@@ -55,6 +55,7 @@ class StepCounter:
         self.timed: int | None = None
         # The last step of the loop, as it shows in what the script gives to another tracker.
         self.copied: int | None = None
+        self.copied_ns = 0  # When anything was last copied.
         self._highest_given = _LOWEST
         # The next free step by group and names, in a list so that it can be changed in place.
         self._next_of: dict[tuple[Any, ...], list[int]] = {}

@@ -10,6 +10,8 @@ from otel_ml._record.copies import TrackerCopy
 from otel_ml._record.device import Pending
 from otel_ml._record.run import ActiveRun
 
+_RISES_TO_TAKE_OVER = 10
+
 
 @dataclass(slots=True)
 class Logged:
@@ -25,7 +27,7 @@ class Logged:
     step_may_change: bool = False
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _CopiedCurve:
     source: TrackerRun  # These four are of its latest point.
     row: object = None
@@ -45,7 +47,8 @@ class CopiedCurves:
         self._curves: dict[str, _CopiedCurve] = {}
         self._first_to_use: dict[tuple[str, str], TrackerRun] = {}  # By tracker and name.
         self._labels: dict[TrackerRun, str] = {}
-        self._leader: _CopiedCurve | None = None
+        self._leader: _CopiedCurve | None = None  # The curve whose steps are the loop's own.
+        self._rises_since_leader: dict[_CopiedCurve, int] = {}
 
     def add(self, run: ActiveRun, logged: Logged, time_ns: int) -> TrackerCopy | None:
         """Queue the values that are new. They have been through `read_scalars`."""
@@ -71,6 +74,7 @@ class CopiedCurves:
         )
         for curve in curves:
             self._extend(curve, logged, copy)
+        run.steps.copied_ns = time_ns
         if self._leader and self._leader.copy is copy:
             run.steps.copied = logged.step
         if not run.writer.admit(len(values), ended=run.ended):
@@ -135,16 +139,26 @@ class CopiedCurves:
         return curve
 
     def _extend(self, curve: _CopiedCurve, logged: Logged, copy: TrackerCopy) -> None:
-        if curve.copy is None or logged.step > curve.copy.step:
-            curve.rises += 1
+        has_risen = curve.copy is None or logged.step > curve.copy.step
         curve.source, curve.row, curve.copy = logged.source, logged.row, copy
         curve.highest_step = max(curve.highest_step, logged.step)
         curve.points += 1
         curve.is_summary &= logged.is_summary
-        # The loop's own step is that of the name with most steps, or of the first among equals.
-        # Other names count epochs, or samples, or have no step.
-        if not logged.is_summary and (self._leader is None or curve.rises > self._leader.rises):
-            self._leader = curve
+        if has_risen and not logged.is_summary:
+            curve.rises += 1
+            self._choose_leader(curve)
+
+    def _choose_leader(self, risen: _CopiedCurve) -> None:
+        """The curve with most steps, or the first among equals, for as long as it goes on.
+
+        Other curves count epochs, or samples, or have no step.
+        """
+        leader, since = self._leader, self._rises_since_leader
+        count = since[risen] = since.get(risen, 0) + 1
+        has_most = leader is None or leader is risen or risen.rises > leader.rises
+        if has_most or count >= _RISES_TO_TAKE_OVER:
+            self._leader = risen
+            since.clear()
 
 
 def _is_same(copy: TrackerCopy, name: str, value: Any) -> bool:
