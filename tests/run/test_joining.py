@@ -6,7 +6,7 @@ import sys
 import urllib.request
 
 import otel_ml
-from support import free_port
+from support import free_port, wait_for
 from support.under_run import RUN, lines, rows, run, started, trials, write
 
 SAYS_ITS_RANK = "import os; print('rank', os.environ.get('SLURM_PROCID'))"
@@ -208,3 +208,32 @@ def test_alarms_and_the_metrics_port_are_left_to_the_process_that_trains():
 
     assert trials("status", "attempts") == [("stopped", 1)]
     assert len(rows("events", "otel_ml.alarm.firing")) == 1
+
+
+def test_the_other_ranks_follow_the_one_that_calls_init():
+    job = write("""
+        import os, time, otel_ml
+        print("rank", os.environ["SLURM_PROCID"])
+        if os.environ["SLURM_PROCID"] == "0":
+            otel_ml.init("resnet", "mine").report({"loss": 1.0})
+        while not os.path.exists("done"):
+            time.sleep(0.05)
+    """)
+
+    with started(srun(job)) as running:
+        wait_for(lambda: trials("trial", "ranks") == [("mine", 2)])
+        open("done", "w").close()
+        assert running.wait() == 0
+
+    assert trials("trial", "status", "attempts") == [("mine", "finished", 1)]
+    assert sorted(lines(trial="mine")) == ["launching", "rank 0", "rank 1"]
+
+
+def test_a_run_on_each_node_takes_torchruns_name():
+    job = " ".join(write("pass"))
+    place = "WORLD_SIZE=2 LOCAL_WORLD_SIZE=1 LOCAL_RANK=0 TORCHELASTIC_RUN_ID=abc"
+
+    for rank in range(2):
+        run(["sh", "-c", f"RANK={rank} {place} {job}"])
+
+    assert trials("trial", "attempts", "ranks") == [("torchrun-abc", 1, 2)]

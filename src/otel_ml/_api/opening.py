@@ -38,7 +38,8 @@ class OpenTrial:
             session.close(0)
             raise
         name = trial or default_trial(job.job)
-        if trial is None and job.guessed and request.rank == 0:
+        is_ours = trial is None or (request.info.role == "candidate" and name == job.job)
+        if is_ours and job.guessed and request.rank == 0:
             session.health.warn(
                 "trial",
                 "The launcher gives no job id, so every job with this MASTER_ADDR and MASTER_PORT "

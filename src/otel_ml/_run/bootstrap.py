@@ -15,9 +15,9 @@ def bootstrap() -> None:
         if invocation.helper:
             _note_childrens_exits(invocation.helper)
         if not programs.is_launcher():
-            from otel_ml._run.rank import prepare
+            from otel_ml._run.hooks import hook_process
 
-            prepare(invocation, is_candidate=programs.is_candidate(invocation))
+            hook_process(invocation, is_candidate=programs.is_candidate(invocation))
     except Exception as error:
         message = f"otel_ml: this process is not recorded ({error}). The job goes on."
         print(message, file=sys.stderr)

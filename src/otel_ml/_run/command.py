@@ -22,7 +22,7 @@ from otel_ml._helper.collector import attendance
 from otel_ml._model.process_exit import ExitStatus, ProcessExit
 from otel_ml._record.session import is_disabled
 from otel_ml._run import invocation as posts
-from otel_ml._run import programs, requests
+from otel_ml._run import naming, programs, requests
 from otel_ml._run.invocation import Invocation, TrialNames, task_of_this_process
 from otel_ml._run.signals import SignalRelay, exit_like
 from otel_ml._run.standby import Standby
@@ -75,7 +75,7 @@ def _prepare(command: Sequence[str], arguments: Mapping[str, Any]) -> Invocation
     request = resolve({**arguments, "capture": None, "params": None, "modes": None})
     exported = {name: value for name, value in arguments.items() if value is not None}
     exported["capture"] = ",".join(sorted(chosen)) or "none"
-    given = list(requests.names_in(arguments, request))
+    given = list(naming.names_in(arguments, request))
     options = request.options
     if "directory" in given:  # The command may change its working directory.
         exported["directory"] = options.directory
@@ -110,7 +110,9 @@ def _check(request: TrialRequest) -> None:
     """A rank cannot refuse a setting: that would cost the job."""
     options = request.options
     kept = registry.keeping_history(options.send_to)  # These are opened in a moment.
-    others = requests.for_rank([one for one in options.send_to if one not in kept], request.rank)
+    others = [one for one in options.send_to if one not in kept]
+    if request.rank != 0:
+        others = requests.without_ports(others)
     for destination in registry.open_all(others, LatestValues()):
         destination.close()
     if options.alarms:
@@ -129,18 +131,16 @@ class CommandRecord:
 
     def follow_script(self) -> None:
         """The launcher's lines belong with the trial, under whatever names its script chose."""
-        if self._has_followed or not (posted := self._invocation.posted(posts.NAMES)):
+        if self._has_followed or not (names := naming.announced_names(self._invocation)):
             return
         self._has_followed = True
         with self._trial.session.health.guard("Following the script's names"):
-            names = TrialNames(*json.loads(posted))
-            if names != self._invocation.names:
-                self._standby.stop()
-                self._trial.run.update(role="moved")
-                attendance().until_exit = True
-                self._trial.context.close()
-                attendance().until_exit = False
-                self._open(names)
+            self._standby.stop()
+            self._trial.run.update(role="moved")
+            attendance().until_exit = True  # The console stays with the helper meanwhile.
+            self._trial.context.close()
+            attendance().until_exit = False
+            self._open(names)
 
     def note_exit(self, pid: int, returncode: int) -> None:
         if folder := self._invocation.helper:

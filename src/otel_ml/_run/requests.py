@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from otel_ml._collect import launch
 from otel_ml._destinations import registry
 from otel_ml._hooks.target import Place
 from otel_ml._model.run_info import Role
-from otel_ml._run.invocation import Invocation, TrialNames, task_of_this_process
+from otel_ml._run.invocation import Invocation, TrialNames
 
 # For ranks whose launcher gives no id. Readers then pair them by their order.
 _ANY_LAUNCH = "run"
@@ -25,23 +25,6 @@ def place_at_start() -> Place | None:
     if job.key is None and job.local_rank and world_size.isdecimal() and is_first_node:
         return Place(job.local_rank, int(world_size))
     return None
-
-
-def default_names(invocation: Invocation) -> TrialNames:
-    """Where each node has an `otel-ml run` of its own, only their launcher has a common name."""
-    job = launch.detect()
-    spans_nodes = job.local_world_size not in (None, job.world_size)
-    is_one_of_several = spans_nodes and task_of_this_process() == invocation.task
-    if job.job and is_one_of_several and "trial" not in invocation.given:
-        return invocation.names._replace(trial=job.job)
-    return invocation.names
-
-
-def names_in(arguments: Mapping[str, Any], request: TrialRequest) -> dict[str, str]:
-    """The names that a script has chosen, in `init` or in its own environment."""
-    options = request.options
-    names = TrialNames(str(options.directory), options.experiment, request.trial or "")
-    return {k: v for k, v in names._asdict().items() if settings.setting(k, arguments.get(k))}
 
 
 def automatic(
@@ -57,9 +40,9 @@ def automatic(
     targets, alarms = request.options.send_to, request.options.alarms
     if role:
         targets, alarms = registry.keeping_history(targets), None
-    request = request.with_options(
-        send_to=for_rank(targets, request.rank), alarms=alarms, checkpoints=None
-    )
+    elif request.rank != 0:
+        targets = without_ports(targets)
+    request = request.with_options(send_to=targets, alarms=alarms, checkpoints=None)
     return request.changed(strict=False, handle_sigterm=request.handle_sigterm and is_main)
 
 
@@ -79,9 +62,9 @@ def named(
     )
 
 
-def for_rank(targets: Any, rank: int) -> list[Any]:
-    """Only one process can have a port."""
-    return [one for one in targets if rank == 0 or not str(one).startswith("prometheus://")]
+def without_ports(targets: Sequence[Any]) -> list[Any]:
+    """Only one process can have a port, and that is rank 0."""
+    return [one for one in targets if not str(one).startswith("prometheus://")]
 
 
 def place_arguments(place: Place | None) -> dict[str, int]:

@@ -140,7 +140,7 @@ class _StackSampler:
         if stack:
             windows.thread = threads.name
             windows.samples.append(StackSample(stack, max(0, now_ms - self._looked_ms), step))
-        reported_ns = run.steps.last[1]
+        reported_ns = max(run.steps.last[1], run.steps.copied_ns)
         return self._stalls.is_due(now_ms / 1000, step=step, reported_ns=reported_ns, stack=stack)
 
     def _dump(self, run: ActiveRun) -> None:
