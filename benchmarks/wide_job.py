@@ -49,7 +49,12 @@ def rank_main(rank, ranks, steps, folder, url, together):
 
     local = rank % RANKS_PER_NODE
     node = range(rank - local, rank - local + RANKS_PER_NODE)
-    gpus = [fake_nvml.gpu(number, rows=fake_nvml.recording()) for number in node]
+    # Without energy and NVLink, which CloudWatch is not sent and docs/sizing.md adds apart.
+    lacking = {"energy_mj": fake_nvml.error("NotSupported"), "nvlinks": []}
+    gpus = [
+        fake_nvml.gpu(number, rows=[row | lacking for row in fake_nvml.recording()])
+        for number in node
+    ]
     fake_nvml.install(pytest.MonkeyPatch(), gpus)
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), CUDA_VISIBLE_DEVICES=str(local))
     os.environ.update(LOCAL_RANK=str(local), LOCAL_WORLD_SIZE=str(RANKS_PER_NODE))
