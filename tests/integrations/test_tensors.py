@@ -2,7 +2,6 @@
 
 import gc
 import math
-import os
 import weakref
 
 import jax
@@ -12,10 +11,8 @@ import torch
 
 import otel_ml
 from otel_ml._record import device
-from support import frameworks
 from support.frameworks import steps, table, values
-
-VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
+from support.real_gpu import on_gpu  # noqa: F401
 
 
 def recorded():
@@ -199,18 +196,7 @@ def test_the_ring_keeps_large_integers_and_refuses_when_it_is_full(monkeypatch):
     assert (ring.copy(torch.tensor(3)).take(), second.take()) == (3, 2**53 - 2)
 
 
-@pytest.fixture
-def on_gpu(tmp_path, monkeypatch):
-    """Runs source in a child that sees the GPUs which other tests hide. Skips in CI too."""
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    env = {} if VISIBLE_GPUS is None else {"CUDA_VISIBLE_DEVICES": VISIBLE_GPUS}
-    probe = "import torch; print(torch.cuda.is_available())"
-    if not torch.version.cuda or "True" not in frameworks.python("-c", probe, env=env):
-        pytest.skip("needs a GPU and a CUDA build of torch")
-    return lambda source: frameworks.python("-c", f"import torch, otel_ml\n{source}", env=env)
-
-
-def test_gpu_values_are_right_under_updates_in_place_and_never_wait(on_gpu):
+def test_gpu_values_are_right_under_updates_in_place_and_never_wait(on_gpu):  # noqa: F811
     on_gpu(
         """
 total, count = torch.zeros((), device="cuda"), torch.tensor(2**40, device="cuda")
@@ -228,7 +214,7 @@ with otel_ml.init() as ctx:
     assert values("count") == [2**40 + n for n in range(1, 501)]
 
 
-def test_graph_capture_survives_the_recorder_and_skips_its_own_report(on_gpu):
+def test_graph_capture_survives_the_recorder_and_skips_its_own_report(on_gpu):  # noqa: F811
     on_gpu(
         """
 total, graph = torch.zeros((), device="cuda"), torch.cuda.CUDAGraph()

@@ -26,6 +26,7 @@ MAX_TIMERS = 12
 MAX_CELLS = 4_000_000  # Ranks times intervals. Beyond it, intervals are joined.
 _FEW_REPORTS = 100
 _SAVE = "checkpoint.save"
+_STEP, _PARTS_OF_STEP = "time/step", ("time/forward", "time/backward", "time/optimizer")
 
 
 @dataclass
@@ -159,7 +160,7 @@ def build(recording: Recording, attempt: Attempt) -> Timeline | None:
     reported = [_most(mine, _is_training) for mine in metrics]
     lead = max(range(len(ranks)), key=lambda at: (_size(metrics[at], reported[at]), sizes[at]))
     leading = metrics[lead]
-    clock = _most(leading, names.is_timer)
+    clock = _most(leading, names.is_host_timer)
     reports = _size(leading, reported[lead])
     by_timer = reports < _FEW_REPORTS and _size(leading, clock) >= 2 * reports
     if not by_timer:
@@ -226,12 +227,17 @@ def _size(metrics: dict[str, Readings], name: str | None) -> int:
 
 def _timers(metrics: dict[str, Readings]) -> list[str]:
     """In the order in which they run."""
-    found = [name for name in metrics if names.is_timer(name)]
+    found = [name for name in metrics if names.is_host_timer(name)]
+    if _STEP in found and all(name in found for name in _PARTS_OF_STEP):
+        found.remove(_STEP)  # Or its parts would count twice.
     found.sort(key=lambda name: (names.role(name) == "work", -metrics[name].figures.max))
-    return sorted(
-        found[:MAX_TIMERS],
-        key=lambda name: (metrics[name].figures.first_ns, names.role(name) != "input"),
-    )
+
+    def place(name: str) -> tuple[int, bool, int]:
+        # Those that are reported together have one time.
+        part = _PARTS_OF_STEP.index(name) if name in _PARTS_OF_STEP else 0
+        return metrics[name].figures.first_ns, names.role(name) != "input", part
+
+    return sorted(found[:MAX_TIMERS], key=place)
 
 
 def _ticks(one: Readings, by_timer: bool) -> Ticks:

@@ -8,7 +8,10 @@ from otel_ml._model import metric_words
 
 Role = Literal["checkpoint", "aside", "input", "wait", "work"]
 
-TIMER_PREFIX = "time/"
+TIMER_GROUP, GPU_TIMER_GROUP = "time", "gpu_time"
+TIMER_PREFIX, GPU_TIMER_PREFIX = f"{TIMER_GROUP}/", f"{GPU_TIMER_GROUP}/"
+# What is timed without being asked for, in the order of a step.
+PHASES = ("data", "forward", "backward", "optimizer")
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _HELD_OUT = {"val", "valid", "validation", "eval", "evaluation", "test"}
@@ -98,6 +101,12 @@ def is_result(name: str) -> bool:
 
 
 def is_timer(name: str) -> bool:
+    """Whether it is a phase's seconds, by the host's clock or the GPU's."""
+    return name.startswith((TIMER_PREFIX, GPU_TIMER_PREFIX))
+
+
+def is_host_timer(name: str) -> bool:
+    """The GPU's phases run beside the host's, and are reported some steps late."""
     return name.startswith(TIMER_PREFIX)
 
 

@@ -4,10 +4,11 @@ import math
 import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from otel_ml._base import limits
 from otel_ml._model.life_cycle import Ending, RunEnd, RunSpan, RunStart, RunUpdate
+from otel_ml._model.names import TIMER_GROUP
 from otel_ml._model.records import RunKey
 from otel_ml._model.run_info import RunInfo
 from otel_ml._record.inbox import QueuedUpdate
@@ -15,6 +16,14 @@ from otel_ml._record.intake import Intake
 from otel_ml._record.scalars import Refused
 from otel_ml._record.steps import StepCounter, read_step
 from otel_ml._record.values import FlatReport
+
+
+class CountedSteps(NamedTuple):
+    """The steps that the hooks have seen an optimizer take."""
+
+    first: int
+    last: int
+    end_ns: int  # Of the last.
 
 
 class ActiveRun:
@@ -39,7 +48,13 @@ class ActiveRun:
         self.stop_reason: str | None = None  # Set to ask the loop to stop.
         self.ended = False
         self.thread_id = threading.get_ident()  # Of the thread that trains, as far as is known.
+        self.has_framework_loop = False  # Whether a framework's callback is recording to it.
+        self.own_timers: set[str] = set()  # The user's. No phase of such a name is timed for them.
+        self.next_timed_step = 0  # After the last one whose phases were reported.
+        self.counted: CountedSteps | None = None
+        self.before_end: list[Callable[[], None]] = []  # For those that hold reports back.
         self._parent_id, self._span_name, self._release = parent_id, span_name, release
+        self._has_placed_timers = False
         self._update: QueuedUpdate | None = None
 
     def announce(self) -> None:
@@ -50,6 +65,7 @@ class ActiveRun:
     def forget_parent(self) -> None:
         """In a forked child, which from now on tells only of the parameters that it adds."""
         self.info = self.info.changed(params={}, from_child=True)
+        self.before_end = []
 
     def update(self, **changes: Any) -> None:
         """Change fields of its info. All changes that wait share one place in the queue."""
@@ -76,9 +92,30 @@ class ActiveRun:
 
     def time(self, phase: str, seconds: float) -> None:
         """Report a timer. It does not advance the step."""
-        if self.writer.admit(1, ended=self.ended):
-            report = (self.subject, time.time_ns(), self.steps.under_way, "time", {phase: seconds})
+        self.own_timers.add(phase)
+        step, now_ns = self.steps.under_way, time.time_ns()
+        if step is None and self.counted:
+            step = self._counted_step(self.counted, start_ns=now_ns - int(seconds * 1e9))
+        self.report_times(TIMER_GROUP, {phase: seconds}, step, now_ns)
+
+    def report_times(
+        self, group: str, seconds: dict[str, float], step: int | None, time_ns: int | None = None
+    ) -> None:
+        """Report at `step`, and leave the numbering of other reports as it is."""
+        if seconds and self.writer.admit(len(seconds), ended=self.ended):
+            report = (self.subject, time_ns or time.time_ns(), step, group, seconds)
             self.writer.inbox.items.append(report)
+
+    def _counted_step(self, counted: CountedSteps, *, start_ns: int) -> int | None:
+        """For a timer of a script that has reported nothing. In the first step it still may."""
+        step = counted.last + (start_ns > counted.end_ns)
+        if step == counted.first:
+            return None
+        if not self._has_placed_timers and self.writer.admit(0, ended=self.ended):
+            # The timers of the first step have none yet, and take that of the next report.
+            self._has_placed_timers = True
+            self.writer.inbox.items.append((self.subject, start_ns, counted.first, None, {}))
+        return step
 
     def _usable_step(self, step: Any) -> int | None:
         try:
@@ -132,8 +169,11 @@ class ActiveRun:
         time_ns: int | None = None,
     ) -> None:
         """Write the end event and the run's span. Only the first call counts."""
+        writer, holders, self.before_end = self.writer, self.before_end, []
+        for hand_over in holders:
+            with writer.health.guard("Reporting the last steps"):
+                hand_over()
         self.ended = True
-        writer = self.writer
         # A forked child has no runs of its own, and so never ends its parent's.
         if not self._release():
             return

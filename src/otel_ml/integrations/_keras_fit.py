@@ -39,6 +39,7 @@ class Fit:
             self.begin_epoch(0)
         self._loop.report_clock(self._begun, then="step")
         self._begun = self._step_of(batch)
+        self._loop.begin_step(self._begun)
         self._results.expect(self._begun)
 
     def end_batch(self, batch: int, logs: Mapping[str, Any]) -> None:

@@ -6,7 +6,7 @@ import copy
 import numbers
 import os
 import sys
-import time
+import threading
 import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,6 +14,9 @@ from typing import Any
 
 import otel_ml
 from otel_ml._api.context import declare_purpose
+from otel_ml._hooks.phases.clock import PhaseClock, framework_loops
+from otel_ml._model.names import PHASES, TIMER_GROUP
+from otel_ml._record.run import ActiveRun
 from otel_ml.integrations._calls import WatchedCall
 from otel_ml.integrations._opening import Ranks, check_arguments, open_context
 from otel_ml.integrations._progress import ModelProgress
@@ -22,6 +25,8 @@ from otel_ml.integrations._vote import StopVote
 
 # Contexts that have a training loop's parameters, which an evaluation's must not replace.
 _trained: "weakref.WeakSet[otel_ml.MetricsContext]" = weakref.WeakSet()
+# `time/step` holds these, and the rest that is no wait for data.
+_PARTS_OF_STEP = PHASES[1:]
 
 
 class _Abandoned(BaseException):
@@ -33,26 +38,28 @@ class Loop:
 
     Outside those two it records nothing. A copy or pickle is always outside them, and remembers
     the trial. Its methods take the framework's steps, and add `progress.offset`.
+
+    One that `is_unasked` was added to a script that knows nothing of it, and must not affect it.
     """
 
     def __init__(self, ctx: "otel_ml.MetricsContext | None", options: dict[str, Any]) -> None:
         check_arguments(ctx, options)
         self.ctx: otel_ml.MetricsContext | None = None
-        self.is_training = False
+        self.is_training = self.is_unasked = False
         self.call: WatchedCall | None = None  # The loop ends with it.
         self.choice = TrialChoice()
         self.undo = contextlib.ExitStack()
         self._given, self._options, self._made_in_pid = ctx, options, os.getpid()
         self._is_silent = False
         self._spans: dict[str, contextlib.AbstractContextManager[None]] = {}
-        self._seconds: dict[str, float] = {}
-        self._phase: str | None = None
-        self._since, self._pid = 0.0, 0
+        self._clock = PhaseClock()
+        self._pid = 0
+        self._has_steps = False
         self._vote = StopVote(None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         kept = {"choice": copy.deepcopy(self.choice), "_made_in_pid": self._made_in_pid}
-        return Loop, (self._given, self._options), kept
+        return Loop, (self._given, self._options), kept | {"is_unasked": self.is_unasked}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_options" in state:  # The first release pickled every attribute, and no arguments.
@@ -84,10 +91,12 @@ class Loop:
         restored: bool = False,
         run_name: str | None = None,
         call: WatchedCall | None = None,
+        device: Any = None,
     ) -> None:
         """`continues` says that the framework has counted steps, so the model is not a new one.
 
-        `restored` says that a checkpoint has replaced whatever the model had learned.
+        `restored` says that a checkpoint has replaced whatever the model had learned. `device` is
+        torch's, of the model.
         """
         self.end_abandoned()
         plan = self.choice.plan(
@@ -112,11 +121,31 @@ class Loop:
             self.set_params(params)
         if trains:
             _trained.add(ctx)
+            self.take_over_steps()
+            self._clock.use_device(None if self._is_silent else device)
+            run_of(ctx).thread_id = threading.get_ident()
+        if not run_of(ctx).has_framework_loop:  # One loop may run within another.
+            run_of(ctx).has_framework_loop = True
+            self.undo.callback(setattr, run_of(ctx), "has_framework_loop", False)
         self._vote = StopVote(ranks.gather if ranks.world_size > 1 else None)
         self.call = call
         if call:
             call.on_end.append(self.end)
         atexit.register(self._at_exit)
+
+    def take_over_steps(self) -> None:
+        """Until the loop ends, the hooks on PyTorch report nothing."""
+        framework_loops.add(self)
+        self.undo.callback(framework_loops.discard, self)
+
+    def begin_step(self, step: int) -> None:
+        """Say which step is under way, for the stack samples."""
+        if self.ctx:
+            steps = run_of(self.ctx).steps
+            if not self._has_steps:
+                self._has_steps = True
+                self.undo.callback(setattr, steps, "timed", None)
+            steps.timed = step + self.progress.offset
 
     def set_params(self, params: Mapping[str, Any]) -> None:
         if self.ctx and not self._is_silent:
@@ -133,6 +162,10 @@ class Loop:
         self.undo.close()
         if (ctx := self.ctx) is None:
             return
+        if error is None:
+            self._clock.report_gpu(run_of(ctx), is_last=True)
+        self._clock.use_device(None)
+        self._has_steps = False
         self.drop_step(error)
         self.ctx, self.call, self.is_training, self._vote = None, None, False, StopVote(None)
         atexit.unregister(self._at_exit)
@@ -164,27 +197,42 @@ class Loop:
 
     def should_stop(self) -> bool:
         """The same answer on every rank. Each must ask once a step."""
-        return self.ctx is not None and self._vote.cast(self.ctx.should_stop)
+        if self.ctx is None or self.is_unasked:
+            return False
+        return self._vote.cast(self.ctx.should_stop)
 
     def clock(self, phase: str | None) -> None:
         """Count the time from now on towards `phase`, or towards none."""
-        now = time.perf_counter()
-        if self._phase:
-            self._seconds[self._phase] = self._seconds.get(self._phase, 0.0) + now - self._since
-        self._phase, self._since = phase, now
+        self._clock.switch(phase)
 
     def restart_clock(self, phase: str | None) -> None:
         """Like `clock`, but the time since the last change counts towards nothing."""
-        self._phase, self._since = phase, time.perf_counter()
+        self._clock.restart(phase)
 
     def reset_clock(self) -> None:
-        self._phase, self._seconds = None, {}
+        self._clock.restart(None)
+        self._clock.take()
 
     def report_clock(self, step: int, then: str | None) -> None:
         # Not `ctx.timer`, which finds its step from the last report: frameworks log few steps.
-        self.clock(then)
-        seconds, self._seconds = self._seconds, {}
-        self.report(seconds, step, group="time")
+        if "backward" not in self._clock.seconds:  # It was not seen, so it may lie in `forward`.
+            self._clock.switch(None)
+            self._clock.move("forward", "step")
+        lap = self._clock.take()
+        self._clock.switch(then)
+        if self.ctx is None or not (seconds := lap.seconds):
+            return
+        run, stored_step = run_of(self.ctx), step + self.progress.offset
+        for part in _PARTS_OF_STEP:
+            if part in seconds:
+                seconds["step"] = seconds.get("step", 0.0) + seconds[part]
+                if part in run.own_timers:
+                    del seconds[part]
+        self._clock.report_gpu(run)
+        self._clock.await_gpu(stored_step, lap)
+        self.report(dict(sorted(seconds.items())), step, group=TIMER_GROUP)
+        run.next_timed_step = stored_step + 1
+        self.begin_step(step + 1)
 
     def open_span(self, name: str, **attributes: Any) -> None:
         if self.ctx and not self._is_silent and name not in self._spans:
@@ -202,13 +250,13 @@ class Loop:
         """Record the framework's own saving, which is no part of a step."""
         if self.ctx is None or self._is_silent:
             return write()
-        phase = self._phase
+        phase = self._clock.phase
         self.clock(None)
         attributes = {"step": step + self.progress.offset, "path": str(path)}
         with self.ctx.span("checkpoint.save", attributes):
             result = write()
         self.saved(step, path)
-        self.clock(phase)
+        self._clock.switch(phase)
         return result
 
     def saved(self, step: int, path: object) -> None:
@@ -227,6 +275,10 @@ class Loop:
         """For a loop that raised outside any watched call, such as a subclass's own `train`."""
         if os.getpid() == self._pid:
             self.end(getattr(sys, "last_value", None) or _Abandoned())
+
+
+def run_of(ctx: "otel_ml.MetricsContext") -> ActiveRun:
+    return ctx._run
 
 
 def _exception_info(error: BaseException | None) -> tuple[Any, Any, Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from types import TracebackType
 from typing import Any
 
 
@@ -24,10 +25,22 @@ class _Wrapped:
         self._original, self._wrapper = original, wrapper
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._wrapper(self._original, *args, **kwargs)
+        try:
+            return self._wrapper(self._original, *args, **kwargs)
+        except BaseException as error:
+            BaseException.with_traceback(error, _without_ours(error.__traceback__))
+            raise
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unwrapped, (self._original,)
+
+
+def _without_ours(trace: TracebackType | None) -> TracebackType | None:
+    """The traceback that the user would have seen, unless the error is our own."""
+    theirs = trace
+    while theirs and theirs.tb_frame.f_globals.get("__package__") == __package__:
+        theirs = theirs.tb_next
+    return theirs or trace
 
 
 def _unwrapped(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,7 +1,7 @@
 """Hugging Face Transformers: `Trainer(..., callbacks=[OtelMLCallback(experiment="bert")])`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,16 +10,18 @@ from transformers import Trainer, TrainerCallback
 
 import otel_ml
 from otel_ml._base import limits
-from otel_ml.integrations._calls import CallWatcher
+from otel_ml.integrations._calls import trainer_calls
+from otel_ml.integrations._forgiving import forgiving
 from otel_ml.integrations._loop import Loop
 from otel_ml.integrations._opening import Ranks
+from otel_ml.integrations._wrapping import wrap
 
 __all__ = ["OtelMLCallback"]
 
 # Not the class's name, or `restore_callback_states_from_checkpoint` would rebuild the callback.
 _STATE = "otel_ml"
 
-_calls = CallWatcher(Trainer, "train", "evaluate", "predict")
+_calls = trainer_calls(Trainer)
 
 
 class OtelMLCallback(TrainerCallback):  # type: ignore[misc]
@@ -53,7 +55,9 @@ class OtelMLCallback(TrainerCallback):  # type: ignore[misc]
             if count:
                 loop.resumed(count)
         self._has_results = bool(args.eval_on_start)
-        state.stateful_callbacks[_STATE] = loop.choice.state()
+        if not loop.is_unasked:
+            state.stateful_callbacks[_STATE] = loop.choice.state()
+        loop.begin_step(count + 1)
         loop.undo.callback(self._count_steps, state, count)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -63,6 +67,15 @@ class OtelMLCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._close_pauses()
+        self._loop.clock("forward")
+
+    def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._loop.clock("forward")
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._loop.clock("optimizer")
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._loop.clock("step")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -137,7 +150,17 @@ class OtelMLCallback(TrainerCallback):  # type: ignore[misc]
             run_name=_run_name(args, state),
             call=_calls.current(),
             ranks=Ranks(args.process_index, args.world_size, gather_numbers),
+            device=args.device,
         )
+        if trains and (call := _calls.current()):
+            # No hook tells of the backward pass.
+            wrap(call.owner.accelerator, "backward", self._backward, self._loop.undo)
+
+    def _backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._loop.clock("backward")
+        result = backward(*args, **kwargs)
+        self._loop.clock("step")
+        return result
 
     def _count_steps(self, state: Any, first_count: int) -> None:
         """At the end, because another callback may raise before this one is told of a step."""
@@ -178,6 +201,13 @@ class OtelMLCallback(TrainerCallback):  # type: ignore[misc]
             self._loop.restart_clock("data")
         else:
             self._loop.finish()
+
+
+@forgiving("The loop of Transformers' Trainer")
+class _UnaskedTransformersCallback(OtelMLCallback):
+    def __init__(self, ctx: "otel_ml.MetricsContext") -> None:
+        super().__init__(ctx)
+        self._loop.is_unasked = True
 
 
 def _run_name(args: Any, state: Any) -> str | None:

@@ -6,7 +6,8 @@ import keras
 
 import otel_ml
 from otel_ml.integrations import _keras_steps as steps
-from otel_ml.integrations._calls import CallWatcher
+from otel_ml.integrations._calls import model_calls
+from otel_ml.integrations._forgiving import forgiving
 from otel_ml.integrations._keras_fit import Fit
 from otel_ml.integrations._loop import Loop
 from otel_ml.integrations._opening import Ranks
@@ -14,7 +15,7 @@ from otel_ml.integrations._wrapping import wrap
 
 __all__ = ["OtelMLCallback"]
 
-_calls = CallWatcher(keras.Model, "fit", "evaluate")
+_calls = model_calls(keras.Model)
 
 
 class OtelMLCallback(keras.callbacks.Callback):  # type: ignore[misc]
@@ -105,6 +106,13 @@ class OtelMLCallback(keras.callbacks.Callback):  # type: ignore[misc]
         if self._fit:
             self._fit.end()
         self._fit = None
+
+
+@forgiving("Keras's loop")
+class _UnaskedKerasCallback(OtelMLCallback):
+    def __init__(self, ctx: "otel_ml.MetricsContext") -> None:
+        super().__init__(ctx)
+        self._loop.is_unasked = True
 
 
 def _ranks() -> Ranks:

@@ -1,5 +1,6 @@
 """PyTorch Lightning: `Trainer(callbacks=[OtelMLCallback(experiment="resnet")])`."""
 
+import contextlib
 import functools
 import os
 import sys
@@ -9,6 +10,9 @@ from typing import Any
 import torch
 
 import otel_ml
+from otel_ml._hooks.torch_calls import hide_from_dynamo
+from otel_ml._record.steps import whole_step
+from otel_ml.integrations._forgiving import forgiving
 from otel_ml.integrations._loop import Loop
 from otel_ml.integrations._opening import Ranks
 from otel_ml.integrations._wrapping import wrap
@@ -24,10 +28,15 @@ __all__ = ["OtelMLCallback"]
 
 # Lightning announces this to its profiler, and to no callback.
 _FETCH = ".train_dataloader_next"
+_TRAINING_STEP = ".training_step"
+_MANUAL_STEP = "optimizer_step"
+_BATCH = "run_training_batch"
 # It announces these too, before it calls any callback's hook of that name.
 _STARTS = (".on_train_start", ".on_validation_start", ".on_test_start")
 # An attribute of `trainer.state`, which is all that a spawned process hands back to its parent.
 _LAST_FIT = "_otel_ml_last_fit"
+
+_is_traced = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", lambda: False)
 
 
 class OtelMLCallback(Callback):  # type: ignore[misc]
@@ -51,6 +60,8 @@ class OtelMLCallback(Callback):  # type: ignore[misc]
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         loop, self._loaded_step = self._loop, None
         loop.end_abandoned()
+        if stage == "fit":  # Already now, because a tuner's steps are not the trial's.
+            loop.take_over_steps()
         last_fit = getattr(trainer.state, _LAST_FIT, None)
         if stage != "fit" and last_fit and last_fit["pid"] != os.getpid():
             loop.choice.load_state(last_fit)
@@ -70,6 +81,15 @@ class OtelMLCallback(Callback):  # type: ignore[misc]
         self.on_train_epoch_start(trainer, module)
         self._global_step = trainer.global_step
         self._loop.clock("step")
+
+    def on_before_backward(self, trainer: Any, module: Any, loss: Any) -> None:
+        self._enter("backward")
+
+    def on_after_backward(self, trainer: Any, module: Any) -> None:
+        self._enter("step" if module.automatic_optimization else "forward")
+
+    def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
+        self._enter("optimizer")
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
         if trainer.global_step != self._global_step or not module.automatic_optimization:
@@ -113,7 +133,7 @@ class OtelMLCallback(Callback):  # type: ignore[misc]
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:
         if self._loop.is_training:
             last_fit = {"pid": os.getpid(), "count": _logged_step(trainer)}
-            setattr(trainer.state, _LAST_FIT, self.state_dict() | last_fit)
+            setattr(trainer.state, _LAST_FIT, self._loop.choice.state() | last_fit)
         self._loop.end()
 
     def _begin_early(self, trainer: Any, start: Callable[[str], None], action_name: str) -> None:
@@ -145,22 +165,33 @@ class OtelMLCallback(Callback):  # type: ignore[misc]
             continues=bool(self._loaded_step) or trainer.global_step > 0,
             restored=bool(self._loaded_step),
             ranks=Ranks(trainer.global_rank, trainer.world_size, gather, strategy.broadcast),
+            device=strategy.root_device,
         )
         if fitting:
             self._global_step = trainer.global_step
             loop.progress.start_training(_logged_step(trainer), first_step=0)
+            loop.begin_step(_logged_step(trainer))
         elif self._loaded_step:
             loop.progress.loaded_step = self._loaded_step + loop.progress.offset
         if fitting and trainer.ckpt_path:
             loop.resumed(trainer.global_step, path=str(trainer.ckpt_path))
-        logger = _Logger(trainer.default_root_dir, loop, functools.partial(self._report, trainer))
-        _attach(trainer, logger)
-        loop.undo.callback(_detach, trainer, logger)
+        self._listen_to_logging(trainer)
         wrap(trainer.profiler, "start", self._on_action_start, loop.undo)
         wrap(trainer.profiler, "stop", self._on_action_stop, loop.undo)
         wrap(trainer, "save_checkpoint", functools.partial(self._save, trainer), loop.undo)
 
-    def _report(self, trainer: Any, metrics: Mapping[str, Any], step: int | None) -> None:
+    def _listen_to_logging(self, trainer: Any) -> None:
+        loop = self._loop
+        logger = _Logger(trainer.default_root_dir, loop, functools.partial(self._report, trainer))
+        _attach(trainer, logger)
+        loop.undo.callback(_detach, trainer, logger)
+
+    def _enter(self, phase: str) -> None:
+        # With manual optimization, a compiled `training_step` may be what calls the hooks.
+        if not _is_traced():
+            self._loop.clock(phase)
+
+    def _report(self, trainer: Any, metrics: Mapping[str, Any], step: int | None = None) -> None:
         loop, count = self._loop, _logged_step(trainer)
         # Lightning adds the epoch to what it logs at its own step, and not to a batch's values.
         if loop.is_training or (step, metrics.get("epoch")) != (count, trainer.current_epoch):
@@ -180,16 +211,67 @@ class OtelMLCallback(Callback):  # type: ignore[misc]
 
     def _on_action_start(self, start: Callable[[str], None], action_name: str) -> None:
         if action_name.endswith(_FETCH):
-            self._loop.clock("data")
+            self._enter("data")
+        elif action_name.endswith(_TRAINING_STEP):
+            self._enter("forward")
         start(action_name)
 
     def _on_action_stop(self, stop: Callable[[str], None], action_name: str) -> None:
         stop(action_name)
-        if action_name.endswith(_FETCH):
-            self._loop.clock("step")
+        if action_name.endswith((_FETCH, _TRAINING_STEP, _BATCH)):
+            self._enter("step")
+        elif action_name == _MANUAL_STEP:
+            self._enter("forward")
 
     def _save(self, trainer: Any, save: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
         self._loop.save(trainer.global_step, filepath, lambda: save(filepath, *args, **kwargs))
+
+
+@forgiving("Lightning's loop", "setup", "teardown", "_begin", "_report", "_report_as_logged")
+class _UnaskedLightningCallback(OtelMLCallback):
+    """It is among the Trainer's callbacks for one call, and is no logger and in no checkpoint."""
+
+    def __init__(self, ctx: "otel_ml.MetricsContext") -> None:
+        super().__init__(ctx)
+        self._loop.is_unasked = True
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        self._leave(trainer)
+        super().on_exception(trainer, module, exception)
+
+    def teardown(self, trainer: Any, module: Any, stage: str) -> None:
+        self._leave(trainer)
+        super().teardown(trainer, module, stage)
+
+    def _leave(self, trainer: Any) -> None:
+        # A new list, as Lightning is going through the old one.
+        trainer.callbacks = [one for one in trainer.callbacks if one is not self]
+
+    def _listen_to_logging(self, trainer: Any) -> None:
+        """One more logger would show in the progress bar, or be the job's only one."""
+        owner = trainer.logger or trainer._logger_connector
+        copy = self._copy_logged if trainer.logger else self._copy_unlogged
+        wrap(owner, "log_metrics", functools.partial(copy, trainer), self._loop.undo)
+
+    def _copy_logged(self, trainer: Any, log: Any, *args: Any, **kwargs: Any) -> Any:
+        self._report(trainer, *args, **kwargs)
+        return log(*args, **kwargs)
+
+    def _copy_unlogged(self, trainer: Any, log: Any, *args: Any, **kwargs: Any) -> Any:
+        self._report_as_logged(trainer, *args, **kwargs)
+        return log(*args, **kwargs)
+
+    def _report_as_logged(self, trainer: Any, metrics: Mapping[str, Any], step: Any = None) -> None:
+        """As Lightning would hand them to a logger, except that no tensor is waited for."""
+        if not (values := dict(metrics)):
+            return
+        if step is None and (step := whole_step(values.pop("step", None))) is None:
+            values.setdefault("epoch", trainer.current_epoch)
+            step = _logged_step(trainer)
+        self._report(trainer, values, step)
 
 
 class _Logger(DummyLogger):  # type: ignore[misc]
@@ -234,7 +316,8 @@ def _let_start_without_logger(monitor: Any) -> None:
     @functools.wraps(setup)
     def setup_with_logger(self: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
         stand_in = _Logger(trainer.default_root_dir)
-        if any(isinstance(one, OtelMLCallback) for one in trainer.callbacks):
+        ours = [one for one in trainer.callbacks if isinstance(one, OtelMLCallback)]
+        if any(not one._loop.is_unasked for one in ours):
             _attach(trainer, stand_in)
         try:
             setup(self, trainer, *args, **kwargs)
@@ -264,6 +347,9 @@ def _saved_step(checkpoint: Mapping[str, Any]) -> int:
     is_within_epoch = epochs.get("started") != epochs.get("processed")
     return int(min(global_step, counted + is_within_epoch))
 
+
+with contextlib.suppress(AttributeError):  # Before torch 2.7.
+    hide_from_dynamo(OtelMLCallback._enter)
 
 for _package in ("lightning.pytorch.callbacks", "pytorch_lightning.callbacks"):
     if _package in sys.modules:

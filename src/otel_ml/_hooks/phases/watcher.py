@@ -1,0 +1,260 @@
+"""Works out a thread's phases from its calls into PyTorch.
+
+Fetching, `backward` and an optimizer's step are seen to begin and end. A forward pass is only seen
+to begin, at the first call of a module that has parameters, and lasts until `backward`. So it holds
+the loss too, and the modules within it cost next to nothing.
+"""
+
+import functools
+import threading
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+from otel_ml._hooks import target
+from otel_ml._hooks.phases.clock import PhaseClock, framework_loops
+from otel_ml._hooks.phases.numbering import StepNumbering
+from otel_ml._hooks.phases.rounds import OptimizerRounds
+from otel_ml._hooks.phases.waits import BatchSource, BatchWaits
+from otel_ml._hooks.torch_calls import Leave
+
+# Time whose use is not known yet.
+_PASS = "a forward pass"
+_GRAD = "autograd.grad"
+_NO_GRAD = "modules without gradients, before a forward pass"
+_AFTER_FETCH = "since the last fetch"
+
+# By `id`, as a module that is a dataclass has no hash.
+_has_parameters: dict[int, bool] = {}
+
+
+class ThreadWatcher:
+    """Each `enter_` gives what to call when that call is over, or None if it is within another."""
+
+    def __init__(self, torch: Any) -> None:
+        self.wants_modules = True
+        self._is_grad_enabled = torch.is_grad_enabled
+        self._graph_task = torch._C._current_graph_task_id
+        self._clock = PhaseClock()
+        self._waits = BatchWaits(self._clock)
+        self._rounds: OptimizerRounds | None = None
+        self._has_just_stepped = False
+
+        self._is_busy = False  # In a fetch or in `backward`.
+        self._resume: Hashable | None = None  # The phase that it interrupted.
+        self._optimizer: Any = None  # The one that is stepping.
+
+        self._root: int | None = None  # The id of the module that began the open forward pass.
+        self._may_be_evaluation = False
+        self._has_fetched_in_pass = False
+
+        self._no_grad_root: int | None = None
+        self._no_grad_calls = 0
+        self._recent_no_grad: tuple[object, object] = (None, None)
+
+    def on_module(self, module: Any) -> None:
+        has_gradients = self._is_grad_enabled()
+        if self._root is not None and self._continues_pass(module, has_gradients):
+            return
+        if has_gradients:
+            if _holds_parameters(module):
+                self._begin_pass(module)
+            return
+        if self._no_grad_root is None:
+            if self._optimizer is not None or not _holds_parameters(module):
+                return
+            self._no_grad_root, self._no_grad_calls = id(module), 0
+        self._no_grad_calls += 1
+        self._waits.evaluations += 1
+        if self._clock.phase is not _NO_GRAD:
+            self._clock.discard(_AFTER_FETCH)
+            self._clock.switch(_NO_GRAD)
+
+    def enter_iter(self) -> Leave | None:
+        """An epoch begins, which may start workers."""
+        if self._is_busy:
+            return None
+        self._may_be_evaluation = True
+        self._begin_fetch(source := BatchSource())
+        return functools.partial(self._leave_iter, source)
+
+    def enter_fetch(self, iterator: object) -> Leave | None:
+        if self._is_busy:
+            return None
+        self._begin_fetch(self._waits.source_of(iterator))
+        return functools.partial(self._leave_fetch, iterator)
+
+    def enter_backward(self) -> Leave | None:
+        if self._is_busy or self._graph_task() != -1:
+            return None
+        clock = self._clock
+        if self._rounds is None or self._rounds.numbering.run.ended:
+            clock.switch(None)  # Opening a run is no part of a phase.
+            self._find_run()
+        self._is_busy, self.wants_modules = True, False
+        self._resume = None if self._optimizer is None else "optimizer"
+        clock.switch("backward")
+        if self._root is None:  # As in a compiled function, whose modules are not called.
+            clock.move(_AFTER_FETCH, "forward")
+        self._commit()
+        return self._leave_call
+
+    def enter_grad(self) -> Leave | None:
+        """It shows no training: an evaluation may use it too."""
+        if self._is_busy or self._graph_task() != -1:
+            return None
+        self._is_busy, self.wants_modules, self._resume = True, False, self._clock.phase
+        self._clock.switch(_GRAD)
+        return self._leave_call
+
+    def enter_optimizer(self, optimizer: Any) -> Leave | None:
+        if self._optimizer is not None or self._is_busy or self._graph_task() != -1:
+            return None
+        if self._rounds is None:
+            self._clock.switch(None)
+        if rounds := self._find_run():
+            rounds.numbering.read_optimizer(optimizer)
+        self._clock.switch("optimizer")
+        self._commit()
+        self._optimizer, self.wants_modules = optimizer, True  # A closure may call the model.
+        return self._leave_optimizer
+
+    def _continues_pass(self, module: Any, has_gradients: bool) -> bool:
+        """If not, the open pass had no `backward`, and is dropped."""
+        if not self._has_fetched_in_pass:
+            # It began in eval mode, in which some models are trained.
+            if id(module) != self._root or not module.training:
+                return True
+        elif not self._may_be_evaluation:
+            self._has_fetched_in_pass = self.wants_modules = False
+            return True
+        elif has_gradients and not _holds_parameters(module):
+            return True
+        self._root = None
+        self._clock.discard(_PASS)
+        self._clock.discard(_GRAD)
+        return False
+
+    def _begin_pass(self, module: Any) -> None:
+        if self._has_just_stepped:
+            self._look_back()
+        clock, self._root, self._has_fetched_in_pass = self._clock, id(module), False
+        self.wants_modules = self._may_be_evaluation = not module.training
+        self._waits.evaluations += self._may_be_evaluation
+        clock.switch(_PASS)
+
+        # A teacher does the same before every pass. An evaluation does not, or runs this model.
+        work = None
+        if self._no_grad_root is not None:
+            work = (self._no_grad_root, self._no_grad_calls, self._root)
+            if work in self._recent_no_grad and self._no_grad_root != self._root:
+                clock.move(_NO_GRAD, _PASS)
+            self._drop_no_grad()
+        self._recent_no_grad = (self._recent_no_grad[1], work)
+
+    def _drop_no_grad(self) -> None:
+        self._no_grad_root = None
+        self._clock.discard(_NO_GRAD)
+
+    def _begin_fetch(self, source: BatchSource) -> None:
+        if self._has_just_stepped:
+            self._look_back()
+        clock, has_gradients = self._clock, self._is_grad_enabled()
+        self._is_busy, self.wants_modules, self._has_fetched_in_pass = True, False, True
+        if not has_gradients or self._waits.begin(source):
+            self._may_be_evaluation = True
+            self._drop_no_grad()
+        clock.discard(_AFTER_FETCH)
+        if clock.phase in (_PASS, "optimizer"):
+            self._resume = clock.phase
+        else:
+            self._resume = _AFTER_FETCH if has_gradients else None
+        clock.switch(source if has_gradients else None)
+
+    def _leave_iter(self, source: BatchSource, returned: bool, iterator: object) -> None:
+        if returned:
+            self._waits.bind(iterator, source)
+        self._leave_call(returned, None)
+
+    def _leave_fetch(self, iterator: object, returned: bool, _: object) -> None:
+        if not returned:
+            self._may_be_evaluation = True
+            self._waits.note_end(iterator)
+        self._leave_call(returned, None)
+
+    def _leave_call(self, returned: bool, _: object) -> None:
+        self._clock.switch(self._resume)
+        self._is_busy = False
+        self.wants_modules = (
+            self._root is None or self._may_be_evaluation or self._has_fetched_in_pass
+        )
+
+    def _commit(self) -> None:
+        """What came before was training."""
+        if self._has_just_stepped:
+            self._look_back()
+        clock = self._clock
+        self._waits.commit()
+        clock.discard(_AFTER_FETCH)
+        if self._root is not None:
+            self._root = None
+            clock.move(_PASS, "forward")
+        if _GRAD in clock.seconds:
+            clock.move(_GRAD, "backward")
+        if self._no_grad_root is not None:
+            self._drop_no_grad()
+
+    def _leave_optimizer(self, returned: bool, _: object) -> None:
+        clock, rounds = self._clock, self._rounds
+        optimizer, self._optimizer, self.wants_modules = self._optimizer, None, True
+        clock.switch(None)
+        self._commit()
+        lap = clock.take()
+        if rounds is None:
+            clock.use_device(None)
+        elif returned:
+            run = rounds.numbering.run
+            run.thread_id, self._has_just_stepped = threading.get_ident(), True
+            clock.report_gpu(run)
+            rounds.add(id(optimizer), lap)
+            if rounds.is_between_steps:
+                clock.use_device(_device_of(optimizer))
+
+    def _look_back(self) -> None:
+        self._has_just_stepped = False
+        if self._rounds and not self._rounds.numbering.run.ended:
+            self._rounds.look_back()
+
+    def _find_run(self) -> OptimizerRounds | None:
+        if self._rounds is None:
+            target.note_training()
+        if framework_loops or (run := target.current("phases")) is None:
+            self._rounds = None
+        elif self._rounds is None or self._rounds.numbering.run is not run:
+            self._rounds = OptimizerRounds(StepNumbering(run), self._clock)
+            self._waits.forget_spent()
+            self._clock.use_device(None)  # The steps that it awaits are another run's.
+            run.thread_id = threading.get_ident()
+        return self._rounds
+
+
+def _holds_parameters(module: Any) -> bool:
+    """Transforms and metrics are modules too."""
+    if (known := _has_parameters.get(id(module))) is None:
+        known = _has_parameters[id(module)] = _search_for_parameters(module)
+        weakref.finalize(module, _has_parameters.pop, id(module), None).atexit = False
+    return known
+
+
+def _search_for_parameters(module: Any) -> bool:
+    # Not `parameters()`, which some classes replace with code of their own.
+    return any(
+        parameter is not None for one in module.modules() for parameter in one._parameters.values()
+    )
+
+
+def _device_of(optimizer: Any) -> Any:
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            return parameter.device
+    return None

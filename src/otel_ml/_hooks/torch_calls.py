@@ -1,0 +1,109 @@
+"""Runs our code around PyTorch's own calls, in a way that `torch.compile` does not notice.
+
+Where Dynamo traces through one of our wrappers, it finds only the wrapped call. Where it gives up
+and runs the wrapper, as it does for `backward` and for the step of torch's optimizers, it is told
+to leave our frames alone. Torch's own global hooks would not do: they are traced away with the
+optimizer's step, and those of modules make `torch.compile` warn.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from types import CellType
+from typing import Any
+
+from otel_ml._hooks.imports import leave_out
+from otel_ml._hooks.tracebacks import drop_own_frame
+
+# Is told whether the call returned, and what.
+Leave = Callable[[bool, Any], None]
+# Is given the call's positional and named arguments.
+Enter = Callable[[tuple[Any, ...], dict[str, Any]], Leave | None]
+
+
+def hide_from_dynamo(function: Callable[..., Any], *, with_callees: bool = True) -> None:
+    """Dynamo will not compile it as a frame of its own. Raises before torch 2.7."""
+    frames = sys.modules["torch"]._C._dynamo.eval_frame
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if with_callees else default)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+def surround(function: Callable[..., Any], enter: Enter, what: str) -> Callable[..., Any]:
+    """Calls `enter` before `function`, and what that gives after it. Their errors cost `what`."""
+    is_compiling = sys.modules["torch"].compiler.is_compiling
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return function(*args, **kwargs)
+        leave, returned, result = None, False, None
+        try:
+            leave = attempt(what, enter, args, kwargs)
+            result = function(*args, **kwargs)
+            returned = True
+            return result
+        except BaseException as error:
+            drop_own_frame(error)
+            raise
+        finally:
+            if leave:
+                attempt(what, leave, returned, result)
+
+    hide_from_dynamo(call, with_callees=False)
+    hide_from_dynamo(attempt)
+    hide_from_dynamo(drop_own_frame)
+    return call
+
+
+def attempt(what: str, action: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:
+    try:
+        return action(first, second)
+    except Exception as error:
+        leave_out(what, error)
+        return None
+
+
+def surround_backward(torch: Any, enter: Enter, what: str) -> None:
+    """Also `autograd.grad`, which `is_whole_backward` tells apart."""
+    wrapper = surround(torch.autograd._engine_run_backward, enter, what)
+    # Torch's tracers patch both names, and restore both from the second.
+    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = wrapper
+
+
+def is_whole_backward(kwargs: dict[str, Any]) -> bool:
+    return bool(kwargs.get("accumulate_grad"))
+
+
+def surround_optimizer_steps(torch: Any, enter: Enter, what: str) -> None:
+    """Of every class, present and future. The first argument is the optimizer.
+
+    Ours goes inside the wrapper that torch puts on `step` when a class is first used. A scheduler
+    that was made earlier holds on to that wrapper, and would pass by one on the class.
+    """
+    optimizer = torch.optim.Optimizer
+    add_hooks = optimizer.profile_hook_step
+    hooks_code = add_hooks(len).__code__
+    place = hooks_code.co_freevars.index("func")
+
+    cells: dict[int, CellType] = {}
+    for kind in subclasses(optimizer):
+        step = vars(kind).get("step")
+        while step is not None:
+            if getattr(step, "__code__", None) is hooks_code:
+                cells[id(step)] = step.__closure__[place]
+            step = getattr(step, "__wrapped__", None)
+    for cell in cells.values():
+        cell.cell_contents = surround(cell.cell_contents, enter, what)
+
+    @functools.wraps(add_hooks)
+    def profile_hook_step(step: Callable[..., Any]) -> Any:
+        return add_hooks(surround(step, enter, what))
+
+    optimizer.profile_hook_step = staticmethod(profile_hook_step)
+
+
+def subclasses(kind: Any) -> Iterator[type]:
+    for child in kind.__subclasses__():
+        yield child
+        yield from subclasses(child)
