@@ -56,7 +56,7 @@ def kill_everything(job):
     top = psutil.Process(job.pid)
     everyone = [helper_of(job.pid), top, *top.children(recursive=True)]
     for number in (signal.SIGSTOP, signal.SIGKILL):
-        for process in everyone:
+        for process in filter(None, everyone):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
     job.wait()

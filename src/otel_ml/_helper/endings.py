@@ -1,6 +1,7 @@
 """In the helper: how a process that is not its child has ended."""
 
 import contextlib
+import ctypes
 import fcntl
 import os
 import re
@@ -17,6 +18,7 @@ NOTED_WITHIN_S = 0.5
 # From the system's decision to kill until the process is gone.
 KILL_TAKES_S = 30.0
 
+_PIDFD_OPEN = 434  # The same number on every architecture.
 # linux/pidfd.h: PIDFD_GET_INFO fills in 64 bytes, of which the last four are the wait status.
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 1 << 3
 # Fields of /proc/PID/stat, counted from the one after the name.
@@ -29,9 +31,9 @@ class ProcessHandle:
     def __init__(self, pid: int) -> None:
         self.pid, self._started = pid, None
         self._started = (self._stat() or [""] * 20)[_STARTED]
-        self._pidfd: int | None = None
-        with contextlib.suppress(OSError, AttributeError):
-            self._pidfd = os.pidfd_open(pid)
+        # conda's Python has no `os.pidfd_open`.
+        pidfd: int = ctypes.CDLL(None).syscall(_PIDFD_OPEN, pid, 0)
+        self._pidfd = pidfd if pidfd >= 0 else None
 
     @property
     def has_ended(self) -> bool:

@@ -6,6 +6,7 @@ import os
 import queue
 import signal
 import socket
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -107,12 +108,13 @@ _dump_files: dict[int, tuple[int, int]] = {}
 
 
 def dump_file() -> tuple[int, int] | None:
-    """A file in memory, and a signal at which faulthandler writes there. One for each process."""
+    """A file with no name, and a signal at which faulthandler writes there. One for each process."""
     if (found := _dump_files.get(os.getpid())) is None:
         numbers = range(signal.SIGRTMAX - 2, signal.SIGRTMIN + 8, -1)
         free = next((one for one in numbers if signal.getsignal(one) == signal.SIG_DFL), None)
         if free is None:
             return None
-        found = _dump_files[os.getpid()] = os.memfd_create("otel_ml-dumps"), free
+        with tempfile.TemporaryFile() as file:
+            found = _dump_files[os.getpid()] = os.dup(file.fileno()), free
         faulthandler.register(free, found[0], all_threads=True)
     return found

@@ -43,7 +43,7 @@ class Pump:
         self.sink, self._is_terminal = sink, os.isatty(sink)
         self.taps: list[Tap] = []  # Newest first: a rank's last words precede its launcher's.
         self._requests: collections.deque[tuple[Tap, threading.Event]] = collections.deque()
-        self._wake = os.eventfd(0, os.EFD_NONBLOCK)
+        self._wake, self._waker = os.pipe()
         self._has_ended, self._resize_due = False, 0.0
         threading.Thread(target=self._run, daemon=True).start()
 
@@ -51,7 +51,7 @@ class Pump:
         """With the lock held."""
         tap.pump, self.taps = self, [tap, *self.taps]
         _pumps[tap.place] = self
-        os.eventfd_write(self._wake, 1)
+        os.write(self._waker, b".")
 
     def drain(self, tap: Tap) -> threading.Event:
         """Set once all that was printed is passed on."""
@@ -61,7 +61,7 @@ class Pump:
                 done.set()
             else:
                 self._requests.append((tap, done))
-                os.eventfd_write(self._wake, 1)
+                os.write(self._waker, b".")
         return done
 
     def _run(self) -> None:
@@ -71,7 +71,7 @@ class Pump:
                 waiting.register(fd, select.POLLIN)
             ready = dict(waiting.poll(TICK_S * 1000))
             if self._wake in ready:
-                os.eventfd_read(self._wake)
+                os.read(self._wake, 4096)
             for tap in self.taps:
                 if tap.fd in ready:
                     self._pass_on(tap)
@@ -88,8 +88,8 @@ class Pump:
             if self.taps or self._requests:
                 return False
             self._has_ended = True
-            os.close(self.sink)
-            os.close(self._wake)
+            for fd in (self.sink, self._wake, self._waker):
+                os.close(fd)
         return True
 
     def _drain(self, tap: Tap, done: threading.Event) -> None:

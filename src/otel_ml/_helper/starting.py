@@ -5,23 +5,19 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import threading
 from pathlib import Path
 
 from otel_ml._helper import messages
 from otel_ml._helper.messages import HelperFolder
 
-# It leaves its parent at once: a job that waits for all its children must not wait for this one.
+# A shell starts it and leaves: a job that waits for all its children must not wait for this one.
 # Schedulers signal every process of a job, and this one is to see how the others end.
+_DETACH = 'trap "" HUP INT QUIT TERM USR1 USR2 XCPU; "$@" &'
 _PROGRAM = """
-import os, signal, sys
-if os.fork() == 0:
-    for name in "HUP INT QUIT TERM USR1 USR2 XCPU".split():
-        signal.signal(getattr(signal, "SIG" + name), signal.SIG_IGN)
-    folder, listener, owner, *sys.path[:] = sys.argv[1:]
-    from otel_ml._helper.main import serve
-    serve(folder, int(listener), int(owner))
-os._exit(0)
+import sys
+folder, listener, owner, *sys.path[:] = sys.argv[1:]
+from otel_ml._helper.main import serve
+serve(folder, int(listener), int(owner))
 """
 
 # The helpers that may serve this process: that of `otel-ml run`, and any that it has started.
@@ -40,8 +36,9 @@ def start() -> HelperFolder:
             listener.bind(folder.address)
             listener.listen(1024)
             arguments = [str(folder.path), str(listener.fileno()), str(os.getpid())]
-            child = subprocess.Popen(
-                [sys.executable, "-I", "-c", _PROGRAM, *arguments, *map(os.path.abspath, sys.path)],
+            arguments += map(os.path.abspath, sys.path)
+            subprocess.call(
+                ["/bin/sh", "-c", _DETACH, "sh", sys.executable, "-I", "-c", _PROGRAM, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -52,6 +49,5 @@ def start() -> HelperFolder:
     except OSError:
         shutil.rmtree(folder.path, ignore_errors=True)
         raise
-    threading.Thread(target=child.wait, name="otel_ml-starter", daemon=True).start()
     known.append(folder)
     return folder

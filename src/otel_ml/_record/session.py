@@ -156,7 +156,7 @@ class Session:
         if isinstance(extension, Listener) and self.is_open:
             extension.start()
         elif isinstance(extension, Collector) and self.is_open and self._subject:
-            extension.start(self._subject)
+            self._start(extension)
         self.extensions.append(extension)
 
     def remove(self, collector: Collector) -> None:
@@ -177,7 +177,11 @@ class Session:
         self._subject = subject
         for extension in self.extensions:
             if isinstance(extension, Collector) and self.is_open:
-                extension.start(subject)
+                self._start(extension)
+
+    def _start(self, collector: Collector) -> None:
+        with self.health.guard("Starting a collector"):
+            collector.start(self._subject)
 
     def tell(self, record: Record) -> None:
         """Show a record to the listeners, which expect one thread at a time."""

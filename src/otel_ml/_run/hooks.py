@@ -6,11 +6,12 @@ import os
 from otel_ml._api import init
 from otel_ml._base import capture
 from otel_ml._helper import starting, workers
-from otel_ml._hooks import target
+from otel_ml._hooks import target, training_signs
 from otel_ml._hooks.imports import when_imported
 from otel_ml._hooks.install import install
 from otel_ml._run.invocation import Invocation
 from otel_ml._run.rank import AutomaticRank
+from otel_ml.integrations import _unasked
 
 
 def hook_process(invocation: Invocation, *, is_candidate: bool) -> None:
@@ -27,6 +28,9 @@ def hook_process(invocation: Invocation, *, is_candidate: bool) -> None:
     target.on_training.append(lambda place: rank.note_training(place))
     wanted = capture.choose(None, capture.EVERYTHING)
     install(wanted)
+    training_signs.install()
+    if "phases" in wanted:
+        _unasked.install(lambda: rank.context())
     if folder := invocation.helper:
         starting.known.append(folder)
         if "stacks" in wanted:

@@ -1,0 +1,135 @@
+"""What `otel-ml run`, with everything on, adds to a PyTorch step of about 10 ms.
+
+Each step takes a batch from a DataLoader, trains a small network with AdamW, gives its loss to a
+SummaryWriter and prints it. Three processes run that loop: one under `otel-ml run`, and two bare,
+of which the second shows the noise. They take turns of 200 steps, in changing order, and the two
+that wait are suspended, so that no background work lands in another's turn. Times are wall times.
+Each of the sets of fresh processes gives the median ratio of its turns. It needs the environment
+that `make test-frameworks` makes. `--quick` runs two sets, and not seven.
+"""
+
+import itertools
+import os
+import pathlib
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+
+import psutil
+
+import otel_ml
+from support.under_run import helper_of
+
+FRAMEWORKS = pathlib.Path(__file__).parent.parent / "build/frameworks/bin/python"
+SETS, ROUNDS, STEPS, STEP_S = 2 if "--quick" in sys.argv else 7, 6, 200, 0.010
+
+JOB = """
+import os, sys, time, torch
+from torch.utils.tensorboard import SummaryWriter
+
+torch.set_num_threads(1)
+torch.manual_seed(0)
+rows, steps = int(sys.argv[1]), int(sys.argv[2])
+layers = [layer for _ in range(6) for layer in (torch.nn.Linear(256, 256), torch.nn.GELU())]
+model = torch.nn.Sequential(*layers)
+optimizer, writer = torch.optim.AdamW(model.parameters()), SummaryWriter()
+loader = torch.utils.data.DataLoader(torch.randn(steps, 1, rows, 256), batch_size=None)
+step = 0
+while sys.stdin.readline():
+    began = time.perf_counter()
+    for batch in loader:
+        loss = (model(batch) - batch).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        writer.add_scalar("loss", loss.item(), step := step + 1)
+        print(f"step {step} loss {loss.item():.4f}", flush=True)
+    print(os.getpid(), (time.perf_counter() - began) / steps, file=sys.stderr, flush=True)
+"""
+
+
+class Job:
+    def __init__(self, folder, rows, *launcher):
+        self.child = subprocess.Popen(
+            [*launcher, FRAMEWORKS, "job.py", str(rows), str(STEPS)],
+            cwd=folder,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        self.pid = None
+        self.turn()  # It warms up.
+
+    def turn(self):
+        if self.pid:
+            os.kill(self.pid, signal.SIGCONT)
+        print(file=self.child.stdin, flush=True)
+        pid, seconds = self.child.stderr.readline().split()
+        self.pid = int(pid)
+        os.kill(self.pid, signal.SIGSTOP)
+        return float(seconds)
+
+    def end(self):
+        os.kill(self.pid, signal.SIGCONT)
+        self.child.communicate()
+
+
+def rows_for_step(folder):
+    rows = 256
+    for _ in range(3):
+        job = Job(folder, rows)
+        rows = max(1, round(rows * STEP_S / job.turn()))
+        job.end()
+    return rows
+
+
+def one_set(folder, rows):
+    jobs = {
+        "bare": Job(folder, rows),
+        "run": Job(folder, rows, FRAMEWORKS, "-m", "otel_ml", "run", "--"),
+        "bare again": Job(folder, rows),
+    }
+    ours = [helper_of(jobs["run"].child.pid), psutil.Process(jobs["run"].child.pid)]
+    cpu_before_s = sum(sum(one.cpu_times()[:2]) for one in ours)
+    seconds = {name: [] for name in jobs}
+    for order in itertools.islice(itertools.cycle(itertools.permutations(jobs)), ROUNDS):
+        for name in order:
+            seconds[name].append(jobs[name].turn())
+    cpu_s = sum(sum(one.cpu_times()[:2]) for one in ours) - cpu_before_s
+    # Their idle work during the others' turns is counted too.
+    share = cpu_s / (sum(seconds["run"]) * STEPS)
+    memory = sum(one.memory_info().rss for one in ours)
+    for job in jobs.values():
+        job.end()
+    ratios = {
+        name: statistics.median(one / bare for one, bare in zip(own, seconds["bare"], strict=True))
+        for name, own in seconds.items()
+    }
+    return statistics.median(seconds["bare"]), ratios["run"], ratios["bare again"], share, memory
+
+
+def main():
+    if not FRAMEWORKS.exists():
+        sys.exit("Run `make test-frameworks` first.")
+    with tempfile.TemporaryDirectory() as folder:
+        pathlib.Path(folder, "job.py").write_text(JOB)
+        rows = rows_for_step(folder)
+        results = [one_set(folder, rows) for _ in range(SETS)]
+        archive = otel_ml.read(pathlib.Path(folder, "otel-ml-data"))
+        expected = SETS * (ROUNDS + 1) * STEPS
+        assert len(archive.metrics("loss")) == len(archive.metrics("time/backward")) == expected
+        assert len(archive.logs()) > expected and len(archive.stacks())
+    step_s, run, control, share, memory = zip(*results, strict=True)
+    print(f"A bare step takes {1000 * statistics.median(step_s):.1f} ms")
+    for name, ratios in {"Under run": run, "A second bare process": control}.items():
+        spread = f"{min(ratios):.3f} to {max(ratios):.3f}"
+        print(f"{name}: {statistics.median(ratios):.3f}x (sets from {spread})")
+    share, memory = statistics.median(share), statistics.median(memory)
+    print(f"The helper and `run` itself: {share:.1%} of a core, {memory / 1e6:.0f} MB")
+
+
+if __name__ == "__main__":
+    main()
