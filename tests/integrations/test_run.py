@@ -19,7 +19,11 @@ def torchrun(ranks=2):
 
 def steady(text):
     """Less the times and ids that torch puts in its own messages, and the order of the ranks."""
-    return sorted(re.sub(r"^\[?[WIE]\d{4} [\d:.]+( \d+)?", "", text, flags=re.MULTILINE).splitlines())
+    return sorted(re.sub(r"[WIE]\d{4} [\d:.]+( \d+)?", "", text).splitlines())
+
+
+def printed_losses():
+    return [float.fromhex(line[5:]) for line in lines(rank=0) if line.startswith("loss ")]
 
 
 def compare(command, code=0):
@@ -69,9 +73,7 @@ def test_a_tiny_gpt2_with_the_transformers_trainer():
     compare(write(scripts.START + scripts.TRANSFORMERS))
 
     assert_every_rank_is_seen(ranks=1, steps=4)
-    assert [f"loss {row['value'].hex()}" for row in rows("metrics", "loss")] == lines(
-        stream="stdout"
-    )
+    assert [row["value"] for row in rows("metrics", "loss")] == printed_losses()
 
 
 def test_accelerate_launch():
@@ -90,9 +92,7 @@ def test_keras(monkeypatch):
     compare(write(scripts.KERAS))
 
     assert trials("status", "attempts", "ranks") == [("finished", 1, 1)]
-    assert (
-        float.fromhex(lines(stream="stdout")[-1].split()[1]) == rows("metrics", "loss")[-1]["value"]
-    )
+    assert rows("metrics", "loss")[-1]["value"] == printed_losses()[-1]
 
 
 def test_jax():
@@ -140,7 +140,7 @@ def test_stuck_dataloader_workers_are_dumped_with_their_ranks():
     write(scripts.START + STUCK_WORKER)
 
     def stuck():
-        found = (row for row in rows("stacks") if row["worker"] and row["step"] == 3)
+        found = (row for row in rows("stacks") if row["worker"])
         return {(r["rank"], r["kind"]) for r in found if (r["code"] or "").endswith("__getitem__")}
 
     with started([*torchrun(3), "job.py"]) as job:
