@@ -40,4 +40,5 @@ def as_root(folder: str) -> str:
 
 
 def _with_slashes(path: str) -> str:
-    return path.replace("\\", "/")
+    """For a path from Windows. Elsewhere a backslash is part of a name."""
+    return path if path.startswith("/") else path.replace("\\", "/")

@@ -4,7 +4,7 @@ import itertools
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from otel_ml._base.timing import Deadline
 from otel_ml._collect.stacks.collectives import latest_collectives
@@ -21,7 +21,10 @@ from otel_ml._record.extensions import Collector
 from otel_ml._record.run import ActiveRun
 from otel_ml._record.session import Session
 
-INTERVAL_S = 0.05
+# Samples come less often where they would take more than this share of a core, as deep stacks do.
+CPU_SHARE = 0.0028
+SHORTEST_INTERVAL_S, LONGEST_INTERVAL_S = 0.05, 0.1
+SAMPLES_PER_ADJUSTMENT = 40
 WINDOW_MS = 2000
 DISK_WAIT_S = 1.0
 # How long `stop` waits for the last window.
@@ -34,7 +37,7 @@ class StackCollector(Collector):
     def __init__(self, session: Session, on_stall: Callable[[], None]) -> None:
         self._session, self._on_stall = session, on_stall
         self._thread: threading.Thread | None = None
-        # Held until it is time to stop. Waiting for an Event would add a tenth to a sample's cost.
+        # Held until it is time to stop. Waiting for a lock costs less than for an Event.
         self._running = threading.Lock()
         self._stopped = False
 
@@ -63,20 +66,31 @@ class StackCollector(Collector):
         self._stopped = True
 
     def _run(self, sampler: "_StackSampler") -> None:
-        # Its own generator leaves the user's seeded sequence alone. At a fixed interval, samples
-        # could fall on the same part of each step.
-        jitter, health = random.Random().random, self._session.health
         try:
-            while not self._running.acquire(timeout=INTERVAL_S * (0.5 + jitter())):
+            for wait_s in _waits():
+                if self._running.acquire(timeout=wait_s):
+                    break
                 sampler.look()
             sampler.write_window()
         except Exception as error:  # It would only fail again, 20 times a second.
             self._pauses.close()
-            health.note_bug("Sampling stacks", error)
+            self._session.health.note_bug("Sampling stacks", error)
 
     def _submit(self, record: Event) -> None:
         if not self._stopped:
             self._session.writer.submit(record)
+
+
+def _waits() -> Iterator[float]:
+    """They vary, or samples could fall on the same part of each step."""
+    # A generator of our own leaves the user's seeded sequence alone.
+    generator, interval_s = random.Random(), SHORTEST_INTERVAL_S
+    while True:
+        began_s = time.thread_time()
+        factors = [generator.uniform(0.5, 1.5) for _ in range(SAMPLES_PER_ADJUSTMENT)]
+        yield from [interval_s * factor for factor in factors]
+        cost_s = (time.thread_time() - began_s) / SAMPLES_PER_ADJUSTMENT
+        interval_s = min(max(cost_s / CPU_SHARE, SHORTEST_INTERVAL_S), LONGEST_INTERVAL_S)
 
 
 class _StackSampler:

@@ -10,20 +10,21 @@ one built-in call then runs them all.
 """
 
 import collections
-import functools
 import gc
 import operator
 import sys
 import weakref
+from array import array
 from collections.abc import Callable, Iterator
 from itertools import chain, compress, starmap, takewhile
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from otel_ml._model.params import encodable
 from otel_ml._model.stacks import CodeLine, Stack
 
 OUTER_FRAMES, INNER_FRAMES = 64, 191
+MAX_REMEMBERED = 2000
 LEFT_OUT = CodeLine("<left out>", 0, "...")
 
 _CALLER, _CODE, _OFFSET = map(operator.attrgetter, ("f_back", "f_code", "f_lasti"))
@@ -33,54 +34,65 @@ class StackReader:
     """Keeps no frame, and no code object either: `torch.compile` frees memory when one dies."""
 
     def __init__(self) -> None:
-        self._known: dict[int, _LinesOfCode] = {}
+        # Both are by the ids of code objects, and the offsets of instructions in them.
+        self._stacks: dict[bytes, Stack] = {}
+        self._lines: dict[int, _LinesOfCode] = {}
+        self._dead: list[Any] = []
 
     def stack_of(self, thread_id: int) -> Stack:
         """Empty if there is no such thread."""
-        frames: list[FrameType] = []
-        codes: list[CodeType] = []
-        offsets: list[int] = []
-        innermost = map(operator.methodcaller("get", thread_id), _later(sys._current_frames))
-        # `frames` grows as it is walked.
-        outwards = takewhile(bool, chain(innermost, map(_CALLER, frames)))
-        _run_at_once(
-            _later(frames.extend, outwards),
-            _later(codes.extend, map(_CODE, frames)),
-            _later(offsets.extend, map(_OFFSET, frames)),
-            _later(frames.clear),
-        )
-        known = self._known
-        lines = [
-            (known.get(id(code)) or self._learn(code))[offset]
-            for code, offset in zip(codes, offsets, strict=True)
-        ]
-        if len(lines) > OUTER_FRAMES + INNER_FRAMES + 1:
-            lines[INNER_FRAMES:-OUTER_FRAMES] = [LEFT_OUT]
-        lines.reverse()
-        return tuple(lines)
+        codes, offsets = _walk(thread_id)
+        if self._dead or len(self._stacks) > MAX_REMEMBERED:
+            self._forget()
+        # Between samples the training empties the CPU's caches, so one look-up beats one a frame.
+        key = array("q", [*map(id, codes), *offsets]).tobytes()
+        if (stack := self._stacks.get(key)) is None:
+            lines = list(map(self._line, codes, offsets))
+            if len(lines) > OUTER_FRAMES + INNER_FRAMES + 1:
+                lines[INNER_FRAMES:-OUTER_FRAMES] = [LEFT_OUT]
+            stack = self._stacks[key] = tuple(reversed(lines))
+        return stack
 
-    def _learn(self, code: CodeType) -> "_LinesOfCode":
-        # Other code may get the same id. A built-in forgets it, as that runs on the user's thread.
-        forget = functools.partial(self._known.pop, id(code))
-        lines = self._known[id(code)] = _LinesOfCode(weakref.ref(code, forget))
-        return lines
-
-
-class _LinesOfCode(dict[int, CodeLine]):
-    """By an instruction's offset. `f_lineno` would search the code's table for each sample."""
-
-    __slots__ = ("_code",)
-
-    def __init__(self, code: "weakref.ref[CodeType]") -> None:
-        self._code = code
-
-    def __missing__(self, offset: int) -> CodeLine:
-        code = self._code()
-        assert code is not None  # The caller holds it.
-        found = (line for start, end, line in code.co_lines() if start <= offset < end)
-        number = next(found, None) or code.co_firstlineno
-        line = self[offset] = CodeLine(encodable(code.co_filename), number, encodable(code.co_name))
+    def _line(self, code: CodeType, offset: int) -> CodeLine:
+        if (known := self._lines.get(id(code))) is None:
+            # The callback is a built-in, because it runs on the user's thread.
+            known = self._lines[id(code)] = _LinesOfCode(weakref.ref(code, self._dead.append), {})
+        if (line := known.by_offset.get(offset)) is None:
+            found = (number for start, end, number in code.co_lines() if start <= offset < end)
+            line = known.by_offset[offset] = CodeLine(
+                file=encodable(code.co_filename),
+                line=next(found, None) or code.co_firstlineno,
+                function=encodable(code.co_name),
+            )
         return line
+
+    def _forget(self) -> None:
+        """The id of code that has died may be given to other code."""
+        self._dead.clear()
+        self._stacks.clear()
+        self._lines = {at: known for at, known in self._lines.items() if known.code()}
+
+
+class _LinesOfCode(NamedTuple):
+    code: "weakref.ref[CodeType]"
+    by_offset: dict[int, CodeLine]
+
+
+def _walk(thread_id: int) -> tuple[list[CodeType], list[int]]:
+    """The code of each frame and the offset of its instruction, innermost first."""
+    frames: list[FrameType] = []
+    codes: list[CodeType] = []
+    offsets: list[int] = []
+    innermost = map(operator.methodcaller("get", thread_id), _later(sys._current_frames))
+    # `frames` grows as it is walked.
+    outwards = takewhile(bool, chain(innermost, map(_CALLER, frames)))
+    _run_at_once(
+        _later(frames.extend, outwards),
+        _later(codes.extend, map(_CODE, frames)),
+        _later(offsets.extend, map(_OFFSET, frames)),
+        _later(frames.clear),
+    )
+    return codes, offsets
 
 
 def thread_ids() -> list[int]:
