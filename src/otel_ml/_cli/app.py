@@ -16,7 +16,7 @@ from otel_ml._cli.render import safe
 from otel_ml._version import __version__
 
 _HELP_ORDER = (
-    *("demo", "ls", "show", "export", "sql", "sync", "import"),
+    *("demo", "run", "ls", "show", "logs", "export", "sql", "sync", "import"),
     *("status", "watch", "why", "ui", "cloudwatch", "doctor"),
 )
 
@@ -79,7 +79,8 @@ def _build(modules: Iterable[str]) -> typer.Typer:
     for name in modules:
         module = importlib.import_module(f"{commands.__name__}.{name}")
         if hasattr(module, "command"):
-            app.command(name.rstrip("_"))(module.command)
+            settings = getattr(module, "CONTEXT_SETTINGS", None)
+            app.command(name.rstrip("_"), context_settings=settings)(module.command)
         else:
             app.add_typer(module.app, name=name.rstrip("_"))
     return app
