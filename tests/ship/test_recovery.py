@@ -88,7 +88,7 @@ def test_what_was_rejected_and_has_left_the_journal_stays_lacking(receiver, tmp_
 def test_spans_that_a_backend_does_not_take_give_way_to_values(receiver, monkeypatch):
     monkeypatch.setattr("otel_ml._record.quota.LONGEST_WAIT_S", 0.1)
     receiver.otherwise = lambda kind, body: 404 if kind == "traces" else 200
-    with otel_ml.init(max_disk_mb=0.1, send_to=receiver.url, **QUIET) as ctx:
+    with otel_ml.init(max_disk_mb=0.1, send_to=receiver.url, capture=False, **QUIET) as ctx:
         for step in range(6000):
             with ctx.span("step"):
                 ctx.report({"loss": 1}, step=step)

@@ -274,7 +274,7 @@ def test_a_sink_that_raises_and_recovers_gets_everything(said):
 
 
 def test_a_full_queue_is_counted_and_the_count_exported(receiver):
-    stats = train(receiver.url, steps=1000, queue_size=100, sample_interval_s=0)
+    stats = train(receiver.url, steps=1000, queue_size=100, sample_interval_s=0, capture=False)
 
     dropped = stats["dropped"]["queue_full"]
     assert dropped > 0 and len(steps_in(receiver.folder)) + dropped == 1000
