@@ -102,7 +102,8 @@ def test_a_step_with_too_many_events_has_no_time_rather_than_a_part(cuda, job, m
 def test_no_event_is_touched_while_a_graph_is_captured(cuda, job):
     job.train(3)
     cuda.is_capturing = True
-    job.train(1)
+    job.model(torch.ones(2)).sum().backward()
+    job.optimizer.step()
     cuda.is_capturing = False
     job.train(3)
     job.ctx.close()

@@ -1,7 +1,7 @@
 """Callbacks that are added to scripts which have none."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
+import re
 
 import pytest
 
@@ -13,18 +13,20 @@ from support.jobs import lightning_job
 
 
 def test_each_framework_is_recorded_and_does_what_it_would_have_done(script, tmp_path):
-    def output(folder):
-        (tmp_path / folder).mkdir()
+    def start(folder):
         env = {"OTEL_ML_DIRECTORY": str(tmp_path / "otel-ml-data"), "WANDB_MODE": "disabled"}
-        source = f"import os, sys\nos.chdir({folder!r})\n"
-        source += f"os.execv(sys.executable, [sys.executable, '-u', '{JOBS}/unedited_job.py'])"
-        child = script(source, env=env | {"WATCHED": "1" * (folder == "b")})
+        return script(
+            (JOBS / "unedited_job.py").read_text(),
+            folder,
+            env=env | {"WATCHED": "1" * (folder == "b")},
+        )
+
+    def output(child):
         printed, errors = child.communicate()
         assert child.returncode == 0 and "otel_ml:" not in errors, errors
-        return printed
+        return re.sub(r"script_\d", "script", printed)
 
-    with ThreadPoolExecutor() as pool:
-        plain, watched = pool.map(output, "ab")
+    plain, watched = map(output, [start("a"), start("b")])
 
     # Losses, loggers, callbacks, a traceback, and the digests of checkpoints and logs.
     assert watched == plain and "ZeroDivisionError" in plain and plain.count(".ckpt ") == 3

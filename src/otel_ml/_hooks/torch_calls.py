@@ -30,16 +30,23 @@ def hide_from_dynamo(function: Callable[..., Any], *, with_callees: bool = True)
 
 
 def surround(function: Callable[..., Any], enter: Enter, what: str) -> Callable[..., Any]:
-    """Calls `enter` before `function`, and what that gives after it. Their errors cost `what`."""
-    is_compiling = sys.modules["torch"].compiler.is_compiling
+    """Calls `enter` before `function`, and what that gives after it. Their errors cost `what`.
+
+    Whoever gives a `Leave` has hidden it from Dynamo.
+    """
+    is_traced = sys.modules["torch"].compiler.is_dynamo_compiling
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
+        if is_traced():
             return function(*args, **kwargs)
-        leave, returned, result = None, False, None
+        returned, result = False, None
         try:
-            leave = attempt(what, enter, args, kwargs)
+            leave = enter(args, kwargs)
+        except Exception as error:
+            leave = None
+            leave_out(what, error)
+        try:
             result = function(*args, **kwargs)
             returned = True
             return result
@@ -47,21 +54,16 @@ def surround(function: Callable[..., Any], enter: Enter, what: str) -> Callable[
             drop_own_frame(error)
             raise
         finally:
-            if leave:
-                attempt(what, leave, returned, result)
+            try:
+                if leave:
+                    leave(returned, result)
+            except Exception as error:
+                leave_out(what, error)
 
     hide_from_dynamo(call, with_callees=False)
-    hide_from_dynamo(attempt)
-    hide_from_dynamo(drop_own_frame)
+    for callee in (enter, leave_out, drop_own_frame):
+        hide_from_dynamo(callee)
     return call
-
-
-def attempt(what: str, action: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:
-    try:
-        return action(first, second)
-    except Exception as error:
-        leave_out(what, error)
-        return None
 
 
 def surround_backward(torch: Any, enter: Enter, what: str) -> None:

@@ -31,11 +31,9 @@ if os.environ.get("WATCHED"):
     install.install(frozenset({"phases"}))
     _unasked.install(lambda: contexts[0] if contexts else None)
 
-import keras  # noqa: E402
 import lightning  # noqa: E402
 import pytorch_lightning  # noqa: E402
 import torch  # noqa: E402
-import transformers  # noqa: E402
 
 
 def show_files(*patterns):
@@ -91,6 +89,8 @@ def with_lightning(package, module, **options):
 
 
 def with_transformers():
+    import transformers
+
     config = transformers.GPT2Config(vocab_size=9, n_embd=4, n_layer=1, n_head=1, n_positions=4)
     rows = [dict.fromkeys(["input_ids", "labels"], torch.tensor([1, 2, i])) for i in range(8)]
     args = transformers.TrainingArguments(
@@ -111,6 +111,9 @@ def with_transformers():
 
 
 def with_keras():
+    import keras
+
+    keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
     model.compile("sgd", "mse")
     x = torch.rand(8, 2).numpy()
@@ -133,9 +136,9 @@ PARTS = {
 
 if __name__ == "__main__":
     for os.environ["PART"], part in PARTS.items():
-        pathlib.Path(os.environ["PART"]).mkdir()
-        os.chdir(os.environ["PART"])
-        keras.utils.set_random_seed(0)
+        (folder := pathlib.Path(sys.argv[1], os.environ["PART"])).mkdir(parents=True)
+        os.chdir(folder)
+        lightning.seed_everything(0)
         part()
         close()
-        os.chdir("..")
+        os.chdir("../..")

@@ -5,9 +5,9 @@ import threading
 from typing import Any
 
 from otel_ml._hooks import torch_calls, training_signs
-from otel_ml._hooks.imports import when_imported
+from otel_ml._hooks.imports import leave_out, when_imported
 from otel_ml._hooks.phases.watcher import ThreadWatcher
-from otel_ml._hooks.torch_calls import Leave, attempt
+from otel_ml._hooks.torch_calls import Leave
 
 _STEPS = "The phases of PyTorch's steps"
 _DATA = "The wait for a DataLoader"
@@ -32,7 +32,8 @@ def _install(torch: Any) -> None:
     def on_backward(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None:
         if torch_calls.is_whole_backward(kwargs):
             return watchers.own.enter_backward()
-        return watchers.own.enter_grad()
+        # The compiler runs autograd too, on tensors without data.
+        return None if torch.compiler.is_compiling() else watchers.own.enter_grad()
 
     def on_step(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None:
         return watchers.own.enter_optimizer(args[0])
@@ -94,7 +95,10 @@ def _watch_modules(torch: Any, watchers: _Watchers) -> None:
         if not is_traced():
             watcher = watchers.own
             if watcher.wants_modules and sys._getframe(1).f_code is call_code:
-                attempt(_FORWARD, ThreadWatcher.on_module, watcher, module)
+                try:
+                    watcher.on_module(module)
+                except Exception as error:
+                    leave_out(_FORWARD, error)
         return module.__dict__.get(_COMPILED)
 
     def write(module: Any, value: Any) -> None:

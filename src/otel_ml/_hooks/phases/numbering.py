@@ -13,6 +13,7 @@ MAX_HELD_STEPS = 200
 MAX_HELD_S = 60.0
 
 _TIMERS = {TIMER_PREFIX + phase: phase for phase in PHASES}
+_TIMER_NAMES = frozenset(_TIMERS)
 
 # When in a step the script reports: before its optimizer has stepped, or after.
 Moment = Literal["before", "after"]
@@ -37,19 +38,18 @@ class StepNumbering:
         self.run, self.count = run, 0
         self._offset = self._lowest = run.next_timed_step
         self._may_have_resumed = bool(run.info.follows or run.steps.last_step)
-        self._has_read_optimizer = False
+        self.has_read_optimizer = False
         self._restored: device.Pending | None = None
         self._held: list[_HeldStep] | None = []  # None once the offset is settled.
         self._last_report = run.steps.last
         self._offsets: dict[Moment, tuple[int, int]] = {}  # The last one seen, and at what place.
         self._has_data = False
+        self.has_reports = run.steps.last_step is not None
         run.before_end.append(self._at_end)
 
     def read_optimizer(self, optimizer: Any) -> None:
-        """Before a step, as the first one's state tells whether it came from a checkpoint."""
-        if self._has_read_optimizer:
-            return
-        self._has_read_optimizer = True
+        """Before the first step, when its state tells whether it came from a checkpoint."""
+        self.has_read_optimizer = True
         state = next(iter(optimizer.state.values()), None)
         count = state.get("step") if isinstance(state, dict) else None
         if count is None:  # Apex keeps it with the group.
@@ -66,33 +66,44 @@ class StepNumbering:
         else:
             self._restore(number)
 
-    def look_at_reports(self, moment: Moment, place: int) -> None:
-        """What the script has reported since the last look belongs to the step at `place`."""
+    def look_at_reports(self, moment: Moment, place: int) -> bool:
+        """What the script has reported since the last look belongs to the step at `place`.
+
+        Returns whether that may have changed the numbers.
+        """
         steps = self.run.steps
         if (report := steps.last) is self._last_report:
-            return
+            return False
         self._last_report, group, values = report, report[3], report[4]
+        self.has_reports = True
         if group == TIMER_GROUP:
             self.run.own_timers.update(phase for phase in PHASES if phase in values)
-        elif not values.keys().isdisjoint(_TIMERS.keys()):
+        elif not _TIMER_NAMES.isdisjoint(values):
             self.run.own_timers.update(_TIMERS[name] for name in _TIMERS if name in values)
 
+        if report[2] == place + self._offset and self._held is None:
+            self._offsets.pop(moment, None)
+            return False
         offset = (steps.under_way or 0) - 1 - place
         earlier = self._offsets.get(moment)
         self._offsets[moment] = (offset, place)
         if earlier is None or earlier[1] == place:
             if offset == self._offset:
                 self._settle()
-            return
+            return True
         is_in_step = earlier[0] == offset
         if is_in_step and offset >= (self._offset if self._held is None else self._lowest):
             self._offset = offset
         self._settle()
+        return True
 
     def announce(self, place: int) -> None:
-        self.run.steps.timed = place + self._likely_offset()
+        self.run.steps.timed = place + (
+            self._offset if self._held is None else self._likely_offset()
+        )
 
     def note_optimizer_step(self, time_ns: int) -> None:
+        """For the timers of a script that has no reports to give them a step."""
         if self._held is None or not self._may_have_resumed:
             self.run.counted = CountedSteps(self._offset, self._offset + self.count, time_ns)
 
@@ -117,8 +128,6 @@ class StepNumbering:
 
     def _likely_offset(self) -> int:
         """For want of a second report, a first one is believed if it is ahead."""
-        if self._held is None:
-            return self._offset
         return max([self._offset, *(offset for offset, _ in self._offsets.values())])
 
     def _settle(self) -> None:
@@ -129,20 +138,24 @@ class StepNumbering:
 
     def _store(self, place: int, time_ns: int, lap: Lap, clock: PhaseClock) -> None:
         run, counted = self.run, lap.seconds
-        if run.next_timed_step:  # Another thread may have trained in between.
-            self._offset = max(self._offset, run.next_timed_step - place)
-        step, own = place + self._offset, run.own_timers
+        if run.next_timed_step > place + self._offset:  # Another thread has trained meanwhile.
+            self._offset = run.next_timed_step - place
+        step = place + self._offset
         # A loader that fetches ahead leaves an epoch's last step no wait. With none, it is unknown.
         had_data, self._has_data = self._has_data, "data" in counted
         if had_data:
             counted.setdefault("data", 0.0)
-        seconds = {name: counted[name] for name in PHASES if name in counted and name not in own}
-        run.report_times(TIMER_GROUP, seconds, step, time_ns)
+        if run.own_timers:
+            for name in run.own_timers.intersection(counted):
+                del counted[name]
+        run.report_times(TIMER_GROUP, counted, step, time_ns)
         run.next_timed_step = step + 1
-        clock.await_gpu(step, lap)
+        if lap.gpu:
+            clock.await_gpu(step, lap)
 
     def _at_end(self) -> None:
         if self._held:
             self.look_at_reports("after", self.count - 1)
+        if self._held:
             self._offset = self._likely_offset()
             self._settle()

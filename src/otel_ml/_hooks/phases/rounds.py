@@ -35,7 +35,8 @@ class OptimizerRounds:
         numbering.look_at_reports("before", numbering.count)
         self._stepped.add(optimizer_id)
         self._ended_ns = time.time_ns()
-        numbering.note_optimizer_step(self._ended_ns)
+        if not numbering.has_reports:
+            numbering.note_optimizer_step(self._ended_ns)
         if self._lap is None:
             self._lap = lap
         else:
@@ -47,8 +48,8 @@ class OptimizerRounds:
     def look_back(self) -> None:
         """At the first work after an optimizer's step."""
         numbering = self.numbering
-        numbering.look_at_reports("after", numbering.count - (self._lap is None))
-        numbering.announce(numbering.count + (not self._expected))
+        if numbering.look_at_reports("after", numbering.count - (self._lap is None)):
+            numbering.announce(numbering.count + (not self._expected))
 
     def _finish(self) -> None:
         lap, self._lap = self._lap, None

@@ -16,13 +16,15 @@ from otel_ml._hooks.phases.clock import PhaseClock, framework_loops
 from otel_ml._hooks.phases.numbering import StepNumbering
 from otel_ml._hooks.phases.rounds import OptimizerRounds
 from otel_ml._hooks.phases.waits import BatchSource, BatchWaits
-from otel_ml._hooks.torch_calls import Leave
+from otel_ml._hooks.torch_calls import Leave, hide_from_dynamo
 
 # Time whose use is not known yet.
 _PASS = "a forward pass"
 _GRAD = "autograd.grad"
 _NO_GRAD = "modules without gradients, before a forward pass"
 _AFTER_FETCH = "since the last fetch"
+
+_DEVICE_CHECK_STEPS = 100  # A model is seldom moved.
 
 # By `id`, as a module that is a dataclass has no hash.
 _has_parameters: dict[int, bool] = {}
@@ -35,10 +37,13 @@ class ThreadWatcher:
         self.wants_modules = True
         self._is_grad_enabled = torch.is_grad_enabled
         self._graph_task = torch._C._current_graph_task_id
+        self._thread_id = threading.get_ident()
         self._clock = PhaseClock()
         self._waits = BatchWaits(self._clock)
         self._rounds: OptimizerRounds | None = None
         self._has_just_stepped = False
+        self._next_device_check = 0
+        self._has_work = False  # Whether there is time whose use is not known yet.
 
         self._is_busy = False  # In a fetch or in `backward`.
         self._resume: Hashable | None = None  # The phase that it interrupted.
@@ -52,8 +57,12 @@ class ThreadWatcher:
         self._no_grad_calls = 0
         self._recent_no_grad: tuple[object, object] = (None, None)
 
+        self._iterator: object = None  # Only during its fetch.
+        for leave in (self._leave_iter, self._leave_fetch, self._leave_call, self._leave_optimizer):
+            hide_from_dynamo(leave)
+
     def on_module(self, module: Any) -> None:
-        has_gradients = self._is_grad_enabled()
+        has_gradients, self._has_work = self._is_grad_enabled(), True
         if self._root is not None and self._continues_pass(module, has_gradients):
             return
         if has_gradients:
@@ -67,8 +76,7 @@ class ThreadWatcher:
         self._no_grad_calls += 1
         self._waits.evaluations += 1
         if self._clock.phase is not _NO_GRAD:
-            self._clock.discard(_AFTER_FETCH)
-            self._clock.switch(_NO_GRAD)
+            self._begin(_NO_GRAD)
 
     def enter_iter(self) -> Leave | None:
         """An epoch begins, which may start workers."""
@@ -82,7 +90,8 @@ class ThreadWatcher:
         if self._is_busy:
             return None
         self._begin_fetch(self._waits.source_of(iterator))
-        return functools.partial(self._leave_fetch, iterator)
+        self._iterator = iterator
+        return self._leave_fetch
 
     def enter_backward(self) -> Leave | None:
         if self._is_busy or self._graph_task() != -1:
@@ -104,6 +113,7 @@ class ThreadWatcher:
         if self._is_busy or self._graph_task() != -1:
             return None
         self._is_busy, self.wants_modules, self._resume = True, False, self._clock.phase
+        self._has_work = True
         self._clock.switch(_GRAD)
         return self._leave_call
 
@@ -112,10 +122,11 @@ class ThreadWatcher:
             return None
         if self._rounds is None:
             self._clock.switch(None)
-        if rounds := self._find_run():
+        if (rounds := self._find_run()) and not rounds.numbering.has_read_optimizer:
             rounds.numbering.read_optimizer(optimizer)
         self._clock.switch("optimizer")
-        self._commit()
+        if self._has_work or self._has_just_stepped:
+            self._commit()
         self._optimizer, self.wants_modules = optimizer, True  # A closure may call the model.
         return self._leave_optimizer
 
@@ -141,7 +152,7 @@ class ThreadWatcher:
         clock, self._root, self._has_fetched_in_pass = self._clock, id(module), False
         self.wants_modules = self._may_be_evaluation = not module.training
         self._waits.evaluations += self._may_be_evaluation
-        clock.switch(_PASS)
+        self._begin(_PASS)
 
         # A teacher does the same before every pass. An evaluation does not, or runs this model.
         work = None
@@ -152,6 +163,12 @@ class ThreadWatcher:
             self._drop_no_grad()
         self._recent_no_grad = (self._recent_no_grad[1], work)
 
+    def _begin(self, phase: str) -> None:
+        if self._clock.phase is _AFTER_FETCH:
+            self._clock.restart(phase)
+        else:
+            self._clock.switch(phase)
+
     def _drop_no_grad(self) -> None:
         self._no_grad_root = None
         self._clock.discard(_NO_GRAD)
@@ -161,10 +178,12 @@ class ThreadWatcher:
             self._look_back()
         clock, has_gradients = self._clock, self._is_grad_enabled()
         self._is_busy, self.wants_modules, self._has_fetched_in_pass = True, False, True
+        self._has_work = True
         if not has_gradients or self._waits.begin(source):
             self._may_be_evaluation = True
             self._drop_no_grad()
-        clock.discard(_AFTER_FETCH)
+        if clock.phase is _AFTER_FETCH or _AFTER_FETCH in clock.seconds:
+            clock.discard(_AFTER_FETCH)
         if clock.phase in (_PASS, "optimizer"):
             self._resume = clock.phase
         else:
@@ -176,7 +195,8 @@ class ThreadWatcher:
             self._waits.bind(iterator, source)
         self._leave_call(returned, None)
 
-    def _leave_fetch(self, iterator: object, returned: bool, _: object) -> None:
+    def _leave_fetch(self, returned: bool, _: object) -> None:
+        iterator, self._iterator = self._iterator, None
         if not returned:
             self._may_be_evaluation = True
             self._waits.note_end(iterator)
@@ -193,9 +213,10 @@ class ThreadWatcher:
         """What came before was training."""
         if self._has_just_stepped:
             self._look_back()
-        clock = self._clock
+        clock, self._has_work = self._clock, False
         self._waits.commit()
-        clock.discard(_AFTER_FETCH)
+        if _AFTER_FETCH in clock.seconds:
+            clock.discard(_AFTER_FETCH)
         if self._root is not None:
             self._root = None
             clock.move(_PASS, "forward")
@@ -207,23 +228,26 @@ class ThreadWatcher:
     def _leave_optimizer(self, returned: bool, _: object) -> None:
         clock, rounds = self._clock, self._rounds
         optimizer, self._optimizer, self.wants_modules = self._optimizer, None, True
-        clock.switch(None)
-        self._commit()
+        if self._has_work:
+            clock.switch(None)
+            self._commit()
         lap = clock.take()
         if rounds is None:
             clock.use_device(None)
         elif returned:
             run = rounds.numbering.run
-            run.thread_id, self._has_just_stepped = threading.get_ident(), True
-            clock.report_gpu(run)
+            run.thread_id, self._has_just_stepped = self._thread_id, True
+            if lap.gpu:
+                clock.report_gpu(run)
             rounds.add(id(optimizer), lap)
-            if rounds.is_between_steps:
+            if rounds.numbering.count >= self._next_device_check and rounds.is_between_steps:
+                self._next_device_check = rounds.numbering.count + _DEVICE_CHECK_STEPS
                 clock.use_device(_device_of(optimizer))
 
     def _look_back(self) -> None:
         self._has_just_stepped = False
-        if self._rounds and not self._rounds.numbering.run.ended:
-            self._rounds.look_back()
+        if (rounds := self._rounds) and not rounds.numbering.run.ended:
+            rounds.look_back()
 
     def _find_run(self) -> OptimizerRounds | None:
         if self._rounds is None:
@@ -234,7 +258,8 @@ class ThreadWatcher:
             self._rounds = OptimizerRounds(StepNumbering(run), self._clock)
             self._waits.forget_spent()
             self._clock.use_device(None)  # The steps that it awaits are another run's.
-            run.thread_id = threading.get_ident()
+            self._next_device_check = 0
+            run.thread_id = self._thread_id
         return self._rounds
 
 
