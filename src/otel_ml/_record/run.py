@@ -26,6 +26,10 @@ class CountedSteps(NamedTuple):
     end_ns: int  # Of the last.
 
 
+# Changes whenever a run of this process starts or ends, so that a hook need not look at each step.
+changes = [0]
+
+
 class ActiveRun:
     """Made by `Writer.start_run`. Its id is also the id of its span. No method blocks or raises.
 
@@ -55,6 +59,7 @@ class ActiveRun:
         self.before_end: list[Callable[[], None]] = []  # For those that hold reports back.
         self._parent_id, self._span_name, self._release = parent_id, span_name, release
         self._has_placed_timers = False
+        changes[0] += 1
         self._update: QueuedUpdate | None = None
 
     def announce(self) -> None:
@@ -66,6 +71,7 @@ class ActiveRun:
         """In a forked child, which from now on tells only of the parameters that it adds."""
         self.info = self.info.changed(params={}, from_child=True)
         self.before_end = []
+        changes[0] += 1
 
     def update(self, **changes: Any) -> None:
         """Change fields of its info. All changes that wait share one place in the queue."""
@@ -102,9 +108,13 @@ class ActiveRun:
         self, group: str, seconds: dict[str, float], step: int | None, time_ns: int | None = None
     ) -> None:
         """Report at `step`, and leave the numbering of other reports as it is."""
-        if seconds and self.writer.admit(len(seconds), ended=self.ended):
-            report = (self.subject, time_ns or time.time_ns(), step, group, seconds)
-            self.writer.inbox.items.append(report)
+        inbox, count = self.writer.inbox, len(seconds)
+        if inbox.entered + count <= inbox.limit and not self.ended:
+            inbox.entered += count
+        elif not self.writer.admit(count, ended=self.ended):
+            return
+        if count:
+            inbox.items.append((self.subject, time_ns or time.time_ns(), step, group, seconds))
 
     def _counted_step(self, counted: CountedSteps, *, start_ns: int) -> int | None:
         """For a timer of a script that has reported nothing. In the first step it still may."""
@@ -177,6 +187,7 @@ class ActiveRun:
         # A forked child has no runs of its own, and so never ends its parent's.
         if not self._release():
             return
+        changes[0] += 1
         if self._update:  # A limit may have kept it off the disk.
             self.announce()
         origin, subject, end_ns = writer.origin, self.subject, time_ns or time.time_ns()

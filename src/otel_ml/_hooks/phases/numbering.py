@@ -1,5 +1,6 @@
 """Gives the steps that the hooks count the numbers that the script has for them."""
 
+import time
 from typing import Any, Literal, NamedTuple
 
 from otel_ml._hooks.phases.clock import Lap, PhaseClock
@@ -122,6 +123,21 @@ class StepNumbering:
             self._offset = self._likely_offset()
             self._settle()
 
+    def finish_usual_step(self, lap: Lap, clock: PhaseClock) -> None:
+        """All that the end of a step needs if it has one optimizer, in as few calls as can be."""
+        steps, time_ns = self.run.steps, time.time_ns()
+        if steps.last is not self._last_report:
+            self.look_at_reports("before", self.count)
+        if not self.has_reports:
+            self.note_optimizer_step(time_ns)
+        if self._held is None:
+            self._store(self.count, time_ns, lap, clock)
+            self.count += 1
+            steps.timed = self.count + self._offset
+        else:
+            self.finish_step(lap, time_ns, clock)
+            self.announce(self.count)
+
     def _restore(self, count: float) -> None:
         if 0 < count < 2**53:
             self._offset, self._may_have_resumed = max(self._lowest, int(count)), False
@@ -143,8 +159,8 @@ class StepNumbering:
         step = place + self._offset
         # A loader that fetches ahead leaves an epoch's last step no wait. With none, it is unknown.
         had_data, self._has_data = self._has_data, "data" in counted
-        if had_data:
-            counted.setdefault("data", 0.0)
+        if had_data and not self._has_data:
+            counted["data"] = 0.0
         if run.own_timers:
             for name in run.own_timers.intersection(counted):
                 del counted[name]

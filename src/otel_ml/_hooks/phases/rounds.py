@@ -16,6 +16,7 @@ class OptimizerRounds:
     def __init__(self, numbering: StepNumbering, clock: PhaseClock) -> None:
         self.numbering, self._clock = numbering, clock
         self._expected: set[int] = set()
+        self._only: int | None = None  # If no other is expected.
         self._stepped: set[int] = set()
         self._lap: Lap | None = None
         self._ended_ns = 0
@@ -29,8 +30,12 @@ class OptimizerRounds:
 
     def add(self, optimizer_id: int, lap: Lap) -> None:
         numbering = self.numbering
+        if optimizer_id == self._only and self._lap is None:
+            numbering.finish_usual_step(lap, self._clock)
+            return
         if optimizer_id in self._stepped:
             self._expected = self._stepped.copy()
+            self._only = optimizer_id if len(self._expected) == 1 else None
             self._finish()
         numbering.look_at_reports("before", numbering.count)
         self._stepped.add(optimizer_id)

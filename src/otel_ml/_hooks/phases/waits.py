@@ -62,16 +62,16 @@ class BatchWaits:
         pending = self._pending
         has_usual = len(pending) > 1 and any(s.was_trained_on and not s.is_spent for s in pending)
         for source in pending:
-            if self._fed_training(source, has_usual=has_usual):
+            if source.was_trained_on or self._is_new_feed(source, has_usual=has_usual):
                 source.was_trained_on, source.is_evaluated = True, False
                 self._clock.move(source, "data")
             else:
                 self._clock.discard(source)
         pending.clear()
 
-    def _fed_training(self, source: BatchSource, *, has_usual: bool) -> bool:
-        if source.was_trained_on or source.is_spent:
-            return source.was_trained_on
+    def _is_new_feed(self, source: BatchSource, *, has_usual: bool) -> bool:
+        if source.is_spent:
+            return False
         # What ran without gradients since its last batch may also have been a teacher.
         is_in_doubt = source.evaluations != self.evaluations
         return not (is_in_doubt and (source.is_evaluated or has_usual))

@@ -17,6 +17,7 @@ from otel_ml._hooks.phases.numbering import StepNumbering
 from otel_ml._hooks.phases.rounds import OptimizerRounds
 from otel_ml._hooks.phases.waits import BatchSource, BatchWaits
 from otel_ml._hooks.torch_calls import Leave, hide_from_dynamo
+from otel_ml._record.run import changes as run_changes
 
 # Time whose use is not known yet.
 _PASS = "a forward pass"
@@ -42,7 +43,7 @@ class ThreadWatcher:
         self._waits = BatchWaits(self._clock)
         self._rounds: OptimizerRounds | None = None
         self._has_just_stepped = False
-        self._next_device_check = 0
+        self._run_changes = self._next_device_check = 0
         self._has_work = False  # Whether there is time whose use is not known yet.
 
         self._is_busy = False  # In a fetch or in `backward`.
@@ -66,7 +67,7 @@ class ThreadWatcher:
         if self._root is not None and self._continues_pass(module, has_gradients):
             return
         if has_gradients:
-            if _holds_parameters(module):
+            if _has_parameters.get(id(module)) or _holds_parameters(module):
                 self._begin_pass(module)
             return
         if self._no_grad_root is None:
@@ -97,7 +98,7 @@ class ThreadWatcher:
         if self._is_busy or self._graph_task() != -1:
             return None
         clock = self._clock
-        if self._rounds is None or self._rounds.numbering.run.ended:
+        if self._rounds is None or self._run_changes != run_changes[0]:
             clock.switch(None)  # Opening a run is no part of a phase.
             self._find_run()
         self._is_busy, self.wants_modules = True, False
@@ -120,9 +121,10 @@ class ThreadWatcher:
     def enter_optimizer(self, optimizer: Any) -> Leave | None:
         if self._optimizer is not None or self._is_busy or self._graph_task() != -1:
             return None
-        if self._rounds is None:
+        if self._rounds is None or self._run_changes != run_changes[0] or framework_loops:
             self._clock.switch(None)
-        if (rounds := self._find_run()) and not rounds.numbering.has_read_optimizer:
+            self._find_run()
+        if (rounds := self._rounds) and not rounds.numbering.has_read_optimizer:
             rounds.numbering.read_optimizer(optimizer)
         self._clock.switch("optimizer")
         if self._has_work or self._has_just_stepped:
@@ -246,12 +248,13 @@ class ThreadWatcher:
 
     def _look_back(self) -> None:
         self._has_just_stepped = False
-        if (rounds := self._rounds) and not rounds.numbering.run.ended:
+        if (rounds := self._rounds) and self._run_changes == run_changes[0]:
             rounds.look_back()
 
-    def _find_run(self) -> OptimizerRounds | None:
+    def _find_run(self) -> None:
         if self._rounds is None:
             target.note_training()
+        self._run_changes = run_changes[0]
         if framework_loops or (run := target.current("phases")) is None:
             self._rounds = None
         elif self._rounds is None or self._rounds.numbering.run is not run:
@@ -260,7 +263,6 @@ class ThreadWatcher:
             self._clock.use_device(None)  # The steps that it awaits are another run's.
             self._next_device_check = 0
             run.thread_id = self._thread_id
-        return self._rounds
 
 
 def _holds_parameters(module: Any) -> bool:
