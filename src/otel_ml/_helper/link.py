@@ -108,7 +108,7 @@ _dump_files: dict[int, tuple[int, int]] = {}
 
 
 def dump_file() -> tuple[int, int] | None:
-    """A file with no name, and a signal at which faulthandler writes there. One for each process."""
+    """A file with no name, and a signal at which faulthandler writes there. Made only once."""
     if (found := _dump_files.get(os.getpid())) is None:
         numbers = range(signal.SIGRTMAX - 2, signal.SIGRTMIN + 8, -1)
         free = next((one for one in numbers if signal.getsignal(one) == signal.SIG_DFL), None)

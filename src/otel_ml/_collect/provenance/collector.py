@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from otel_ml._base.timing import Deadline, begin_work
 from otel_ml._collect.provenance import diff, machine, packages, repository
-from otel_ml._collect.provenance.command import Invocation
+from otel_ml._collect.provenance.command import ProcessCommand
 from otel_ml._collect.sampler import SampleCollector
 from otel_ml._model.provenance import Provenance, ProvenancePart
 from otel_ml._model.records import RunKey
@@ -45,7 +45,7 @@ class ProvenanceCollector(Collector):
         self._run = next((run for run in self._writer.runs if run.subject == subject), None)
         self._time_ns = self._run.start_ns if self._run else time.time_ns()
         with self._writer.health.guard("Noting what made the run"):
-            arguments = (Invocation.of_this_process(),)
+            arguments = (ProcessCommand.of_this_process(),)
             name = "otel_ml-provenance"
             thread = threading.Thread(target=self._work, args=arguments, name=name, daemon=True)
             thread.start()
@@ -63,7 +63,7 @@ class ProvenanceCollector(Collector):
             self._give_up.set()
             self._stopped = True
 
-    def _work(self, invocation: Invocation) -> None:
+    def _work(self, invocation: ProcessCommand) -> None:
         begin_work()
         for step in self._steps():
             with self._writer.health.guard("Noting what made the run"):
@@ -76,8 +76,8 @@ class ProvenanceCollector(Collector):
                 self._share_with_other_trials()
             self._stopping.wait(_LOOK_S)
 
-    def _steps(self) -> list[Callable[[Invocation], None]]:
-        steps: list[Callable[[Invocation], None]] = []
+    def _steps(self) -> list[Callable[[ProcessCommand], None]]:
+        steps: list[Callable[[ProcessCommand], None]] = []
         if "provenance" in self._capture:
             steps.append(self._take_process)
         if self._speaks_for_node():
@@ -96,11 +96,11 @@ class ProvenanceCollector(Collector):
             return self._run.subject.rank % _USUAL_RANKS_ON_NODE == 0
         return not place.get("local_rank")
 
-    def _take_process(self, invocation: Invocation) -> None:
+    def _take_process(self, invocation: ProcessCommand) -> None:
         self._record("process", invocation.describe())
         self._record("machine", machine.describe())
 
-    def _take_code(self, invocation: Invocation) -> None:
+    def _take_code(self, invocation: ProcessCommand) -> None:
         folder = invocation.code_folder()
         if (root := folder and repository.find_root(folder)) is None:
             return
@@ -112,7 +112,7 @@ class ProvenanceCollector(Collector):
             if changes:
                 self._record("diff", changes)
 
-    def _take_packages(self, invocation: Invocation) -> None:
+    def _take_packages(self, invocation: ProcessCommand) -> None:
         path = invocation.import_path
         self._record("packages", self._once(invocation, path, lambda: packages.versions(path)))
 
@@ -130,7 +130,9 @@ class ProvenanceCollector(Collector):
                 self._shared.add(part)
                 self._submit(part, None)
 
-    def _once(self, invocation: Invocation, key: Hashable, find: Callable[[], _Found]) -> _Found:
+    def _once(
+        self, invocation: ProcessCommand, key: Hashable, find: Callable[[], _Found]
+    ) -> _Found:
         if invocation.script is None:  # In a notebook, code and packages change between trials.
             return find()
         found: _Found = _found_earlier[key] if key in _found_earlier else find()

@@ -40,7 +40,7 @@ _ALLOWED_NAMES = frozenset(
 _SECRET_LOOKING = re.compile("TOKEN|SECRET|PASS|PWD|KEY|AUTH|CRED|JWT|COOKIE", re.IGNORECASE)
 
 
-class Invocation(NamedTuple):
+class ProcessCommand(NamedTuple):
     """A copy of what the script may change while we read it."""
 
     argv: Sequence[str]
@@ -50,7 +50,7 @@ class Invocation(NamedTuple):
     import_path: tuple[str, ...]
 
     @classmethod
-    def of_this_process(cls) -> "Invocation":
+    def of_this_process(cls) -> "ProcessCommand":
         """Reads no file, and so may be called on the training thread."""
         try:
             cwd = os.getcwd()
