@@ -1,7 +1,9 @@
 """Callbacks that are added to scripts which have none."""
 
 import os
-import re
+import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -12,21 +14,17 @@ from support.frameworks import JOBS, spans, steps, table
 from support.jobs import lightning_job
 
 
-def test_each_framework_is_recorded_and_does_what_it_would_have_done(script, tmp_path):
-    def start(folder):
-        env = {"OTEL_ML_DIRECTORY": str(tmp_path / "otel-ml-data"), "WANDB_MODE": "disabled"}
-        return script(
-            (JOBS / "unedited_job.py").read_text(),
-            folder,
-            env=env | {"WATCHED": "1" * (folder == "b")},
-        )
+def test_each_framework_is_recorded_and_does_what_it_would_have_done(tmp_path):
+    def output(**env):
+        # In one folder, whose path is in Lightning's checkpoints.
+        shutil.rmtree("job", ignore_errors=True)
+        env |= {"OTEL_ML_DIRECTORY": str(tmp_path / "otel-ml-data"), "WANDB_MODE": "disabled"}
+        command = [sys.executable, "-u", JOBS / "unedited_job.py", "job"]
+        done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+        assert done.returncode == 0 and "otel_ml:" not in done.stderr, done.stderr
+        return done.stdout
 
-    def output(child):
-        printed, errors = child.communicate()
-        assert child.returncode == 0 and "otel_ml:" not in errors, errors
-        return re.sub(r"script_\d", "script", printed)
-
-    plain, watched = map(output, [start("a"), start("b")])
+    plain, watched = output(), output(WATCHED="1")
 
     # Losses, loggers, callbacks, a traceback, and the digests of checkpoints and logs.
     assert watched == plain and "ZeroDivisionError" in plain and plain.count(".ckpt ") == 3
