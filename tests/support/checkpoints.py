@@ -49,7 +49,7 @@ def upload_with_room(room_bytes):
     return upload
 
 
-class Place:
+class RankPlace:
     """`put(key, None)` deletes."""
 
     def key(self, containing, ending):
@@ -69,7 +69,7 @@ class Place:
         return [key for key in keys if owners[key] not in ids] + self.unfinished_uploads()
 
 
-class FolderPlace(Place):
+class FolderPlace(RankPlace):
     kind = "folder"
 
     def __init__(self, root):
@@ -96,7 +96,7 @@ class FolderPlace(Place):
         monkeypatch.setattr(FolderStorage, "upload", upload_with_room(room_bytes))
 
 
-class S3Place(Place):
+class S3Place(RankPlace):
     kind = "s3"
 
     def __init__(self, cloud):

@@ -7,13 +7,13 @@ from otel_ml._record.run import ActiveRun
 from otel_ml._record.session import live_sessions
 
 
-class Place(NamedTuple):
+class RankPlace(NamedTuple):
     rank: int
     world_size: int
 
 
 # Set by `otel-ml run`, where a process becomes a rank by showing that it trains.
-on_training: list[Callable[[Place | None], None]] = []
+on_training: list[Callable[[RankPlace | None], None]] = []
 
 
 def current(capture: str) -> ActiveRun | None:
@@ -24,7 +24,7 @@ def current(capture: str) -> ActiveRun | None:
     return None
 
 
-def note_training(place: Place | None = None) -> None:
+def note_training(place: RankPlace | None = None) -> None:
     """Say that this process trains, before asking for `current`. Quick after the first time."""
     for notice in on_training:
         notice(place)

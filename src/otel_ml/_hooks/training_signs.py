@@ -56,7 +56,7 @@ def _watch_process_groups(c10d: Any) -> None:
             drop_own_frame(error)
             raise
         try:
-            target.note_training(target.Place(c10d.get_rank(), c10d.get_world_size()))
+            target.note_training(target.RankPlace(c10d.get_rank(), c10d.get_world_size()))
         except Exception as error:
             leave_out(_WHAT, error)
         return result

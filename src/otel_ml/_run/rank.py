@@ -19,7 +19,7 @@ from otel_ml._base.errors import ConfigError
 from otel_ml._base.health import log
 from otel_ml._helper import workers
 from otel_ml._helper.collector import attendance
-from otel_ml._hooks.target import Place
+from otel_ml._hooks.target import RankPlace
 from otel_ml._model.run_info import Role
 from otel_ml._ray import worker as ray_worker
 from otel_ml._run import naming, programs, requests
@@ -32,7 +32,7 @@ class AutomaticRank:
         self._invocation, self._namer = invocation, naming.TrialNamer(invocation)
         self._trial: OpenTrial | None = None
         self._names: TrialNames | None = None  # Of that trial.
-        self._place: Place | None = None
+        self._place: RankPlace | None = None
         self._standby: Standby | None = None
         self._trains = self._has_stepped = self._is_taken = self._is_ended_by_exit = False
         self._lock = threading.RLock()
@@ -50,7 +50,7 @@ class AutomaticRank:
             each_look=self._look_around,
         )
 
-    def note_training(self, place: Place | None) -> None:
+    def note_training(self, place: RankPlace | None) -> None:
         """Hooks call it in the middle of the job, so it never raises."""
         if self._has_stepped and place in (None, self._place):
             return
@@ -108,7 +108,7 @@ class AutomaticRank:
         names = naming.announced_names(self._invocation, launch_key)
         return None if names == self._own_names else names
 
-    def _join(self, place: Place | None) -> None:
+    def _join(self, place: RankPlace | None) -> None:
         self._place, self._trains = place or self._place, True
         request = self._request(self._own_names, None)
         if not (self._is_taken and self._trial):
@@ -125,7 +125,7 @@ class AutomaticRank:
     def _hand_over(self, request: TrialRequest, chosen: dict[str, str]) -> MetricsContext:
         had_peers = self._request(self._own_names, None).info.world_size != 1
         names = self._namer.for_first_init(self._own_names, chosen, request, had_peers=had_peers)
-        self._place, self._trains = Place(request.rank, request.info.world_size or 1), True
+        self._place, self._trains = RankPlace(request.rank, request.info.world_size or 1), True
         trial = self._settle(names, None)
         request = requests.named(request, self._invocation, names)
         trial.change(request.with_options(stored_as=self._namer.stored_as))

@@ -10,7 +10,7 @@ from otel_ml._api.request import TrialRequest, resolve
 from otel_ml._base import settings
 from otel_ml._collect import launch
 from otel_ml._destinations import registry
-from otel_ml._hooks.target import Place
+from otel_ml._hooks.target import RankPlace
 from otel_ml._model.run_info import Role
 from otel_ml._run.invocation import Invocation, TrialNames
 
@@ -18,17 +18,17 @@ from otel_ml._run.invocation import Invocation, TrialNames
 _ANY_LAUNCH = "run"
 
 
-def place_at_start() -> Place | None:
+def place_at_start() -> RankPlace | None:
     """Lightning's own launcher sets no RANK. On its first node, the local rank is the rank."""
     job, world_size = launch.detect(), os.environ.get("WORLD_SIZE", "")
     is_first_node = os.environ.get("NODE_RANK", "0") == "0"
     if job.key is None and job.local_rank and world_size.isdecimal() and is_first_node:
-        return Place(job.local_rank, int(world_size))
+        return RankPlace(job.local_rank, int(world_size))
     return None
 
 
 def automatic(
-    invocation: Invocation, names: TrialNames, place: Place | None, role: Role | None
+    invocation: Invocation, names: TrialNames, place: RankPlace | None, role: Role | None
 ) -> TrialRequest:
     """For a trial that the script has not asked for. Raises ConfigError.
 
@@ -67,6 +67,6 @@ def without_ports(targets: Sequence[Any]) -> list[Any]:
     return [one for one in targets if not str(one).startswith("prometheus://")]
 
 
-def place_arguments(place: Place | None) -> dict[str, int]:
+def place_arguments(place: RankPlace | None) -> dict[str, int]:
     is_set_by_hand = settings.setting("rank", None) is not None
     return {} if place is None or is_set_by_hand else place._asdict()

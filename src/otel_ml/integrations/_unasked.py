@@ -87,7 +87,7 @@ def _hook_keras(context: ContextSource, keras: Any) -> None:
 
 
 def _context_for(
-    context: ContextSource, place: target.Place | None, *, trains: bool
+    context: ContextSource, place: target.RankPlace | None, *, trains: bool
 ) -> "MetricsContext | None":
     """An evaluation makes no process a rank, and one that a training loop runs is part of that."""
     if trains:
@@ -96,9 +96,9 @@ def _context_for(
     return None if ctx is None or ctx._run.has_framework_loop else ctx
 
 
-def _place(rank: int, world_size: int) -> target.Place | None:
+def _place(rank: int, world_size: int) -> target.RankPlace | None:
     # Alone, a framework may not know of a launcher that we do.
-    return target.Place(rank, world_size) if world_size > 1 else None
+    return target.RankPlace(rank, world_size) if world_size > 1 else None
 
 
 def _has_ours(callbacks: Iterable[object]) -> bool:
