@@ -440,6 +440,20 @@ def test_a_resumed_attempt_goes_on_from_the_earlier_one(model, kind):
     assert curve("time/forward") == list(range(20))
 
 
+@pytest.mark.parametrize(("first", "stride", "expected"), [(8001, 1, 8001), (4096, 4096, 0)])
+def test_a_trackers_steps_are_taken_if_they_count_optimizer_steps(
+    model, optimizer, first, stride, expected
+):
+    from torch.utils.tensorboard import SummaryWriter
+
+    with otel_ml.init(capture="phases,trackers"), SummaryWriter() as writer:
+        for index in range(5):
+            train(model, optimizer)
+            writer.add_scalar("loss", 1.0, first + index * stride)
+
+    assert list(recorded()) == list(range(expected, expected + 5))
+
+
 def test_a_job_that_never_says_where_it_resumed_is_not_waited_for(model, monkeypatch):
     monkeypatch.setattr(numbering, "MAX_HELD_STEPS", 4)
     train(model, optimizer := Descent(model, momentum=0.9))

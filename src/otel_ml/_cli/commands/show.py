@@ -23,21 +23,14 @@ def command(
     as_json: common.JsonOption = False,
 ) -> None:
     """Show one trial: its params, curves, attempts, GPUs, checkpoints and what made it."""
-    from otel_ml._cli import trial_facts, trial_page
+    from otel_ml._cli import trial_choice, trial_facts, trial_page
 
     if diff and as_json:
         raise ConfigError("Use either --diff or --json, which has the patch in provenance.diff.")
     uri, trial = common.archive_and(archive, trial)
     opened = common.open_archive(uri)
-    if trial is not None and "…" in trial:
-        trial = _in_full(trial, {row["trial"] for row in common.select_trials(opened, experiment)})
-    found = common.select_trials(opened, experiment, trial)
-    if not found:
+    if (chosen := trial_choice.choose(opened, experiment, trial)) is None:
         raise ArchiveError(f"No trials in {uri} yet. To make some: otel-ml demo")
-    if trial is not None and len(found) > 1:
-        experiments = common.listing([row["experiment"] for row in found])
-        raise ConfigError(f"{trial!r} is a trial of {experiments}. Choose with --experiment.")
-    chosen = max(found, key=lambda row: row["start"])
     if diff:
         _print_diff(trial_facts.provenance(opened, chosen) or {})
         return
@@ -69,10 +62,3 @@ def _print_diff(provenance: common.Row) -> None:
     sys.stdout.flush()
     if diff.get("left_out_count") or diff.get("redacted"):
         print("otel-ml: the patch is not complete. Its first lines say why.", file=sys.stderr)
-
-
-def _in_full(name: str, known: set[str]) -> str:
-    """`ls` cuts the middle out of long names, and people paste what they see."""
-    start, _, end = name.partition("…")
-    matches = [full for full in known if full.startswith(start) and full.endswith(end)]
-    return matches[0] if len(matches) == 1 else name

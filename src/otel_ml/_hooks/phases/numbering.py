@@ -42,7 +42,7 @@ class StepNumbering:
         self.has_read_optimizer = False
         self._restored: device.Pending | None = None
         self._held: list[_HeldStep] | None = []  # None once the offset is settled.
-        self._last_report = run.steps.last
+        self._last_report, self._last_copied = run.steps.last, run.steps.copied
         self._offsets: dict[Moment, tuple[int, int]] = {}  # The last one seen, and at what place.
         self._has_data = False
         self.has_reports = run.steps.last_step is not None
@@ -74,7 +74,11 @@ class StepNumbering:
         """
         steps = self.run.steps
         if (report := steps.last) is self._last_report:
-            return False
+            if self.has_reports or (copied := steps.copied) == self._last_copied or copied is None:
+                return False
+            self._last_copied = copied
+            # A tracker that counts its own calls starts from 0 again in a job that has resumed.
+            return self._compare(moment, place, copied, lowest=self._offset)
         self._last_report, group, values = report, report[3], report[4]
         self.has_reports = True
         if group == TIMER_GROUP:
@@ -82,10 +86,15 @@ class StepNumbering:
         elif not _TIMER_NAMES.isdisjoint(values):
             self.run.own_timers.update(_TIMERS[name] for name in _TIMERS if name in values)
 
-        if report[2] == place + self._offset and self._held is None:
+        lowest = self._lowest if self._held is not None else self._offset
+        is_expected = report[2] == place + self._offset and self._held is None
+        step = report[2] if is_expected else (steps.under_way or 0) - 1
+        return self._compare(moment, place, step, lowest=lowest)
+
+    def _compare(self, moment: Moment, place: int, step: int, *, lowest: int) -> bool:
+        if (offset := step - place) == self._offset and self._held is None:
             self._offsets.pop(moment, None)
             return False
-        offset = (steps.under_way or 0) - 1 - place
         earlier = self._offsets.get(moment)
         self._offsets[moment] = (offset, place)
         if earlier is None or earlier[1] == place:
@@ -93,7 +102,7 @@ class StepNumbering:
                 self._settle()
             return True
         is_in_step = earlier[0] == offset
-        if is_in_step and offset >= (self._offset if self._held is None else self._lowest):
+        if is_in_step and offset >= lowest:
             self._offset = offset
         self._settle()
         return True
@@ -126,7 +135,7 @@ class StepNumbering:
     def finish_usual_step(self, lap: Lap, clock: PhaseClock) -> None:
         """All that the end of a step needs if it has one optimizer, in as few calls as can be."""
         steps, time_ns = self.run.steps, time.time_ns()
-        if steps.last is not self._last_report:
+        if steps.last is not self._last_report or steps.copied != self._last_copied:
             self.look_at_reports("before", self.count)
         if not self.has_reports:
             self.note_optimizer_step(time_ns)
@@ -144,6 +153,8 @@ class StepNumbering:
 
     def _likely_offset(self) -> int:
         """For want of a second report, a first one is believed if it is ahead."""
+        if not (self.has_reports or self._may_have_resumed):  # A tracker's step may count tokens.
+            return self._offset
         return max([self._offset, *(offset for offset, _ in self._offsets.values())])
 
     def _settle(self) -> None:
