@@ -1,10 +1,11 @@
 """Secrets in printed text. None of these values is real."""
 
+import os
 import time
 
 import pytest
 
-from otel_ml._base.secrets import OutputScrubber
+from otel_ml._base.secrets import OutputScrubber, scrub
 
 RANDOM = "Zq8vLm2xWp7rTn4kYb6cHd1f"
 HEX = "3f786850e387550fdab836ed7e6dc881de23001b"
@@ -134,3 +135,27 @@ def test_the_work_grows_no_faster_than_the_line(piece):
 
     # Quadratic work would take 256 times as long.
     assert cpu_s(64_000) < 64 * cpu_s(4_000) + 0.05
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Command '['upload', 'k3y-of-th3-job']' failed",
+        "['train.py', '--hf-token', 'abcd12345678']",
+        "train.py --password abcd12345678",
+        'parser.add_argument("--wandb-key", default="abcd12345678")',
+        "wandb login " + "abcd12345678" * 4,
+    ],
+)
+def test_what_the_console_hides_is_hidden_in_all_other_text(text, monkeypatch):
+    monkeypatch.setenv("MY_API_KEY", "k3y-of-th3-job")
+
+    for hidden in (scrub(text), OutputScrubber(os.environ).scrub(text)):
+        assert "[redacted]" in hidden and "abcd1" not in hidden and "k3y" not in hidden
+
+
+def test_ordinary_flags_and_words_are_no_secrets(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "disabled")
+    text = "--max-token 100000000 --tokenizer gpt2-medium-v1 mode disabled; give --token or log in"
+
+    assert scrub(text) == text

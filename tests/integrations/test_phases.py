@@ -3,6 +3,8 @@
 import copy
 import itertools
 import pickle
+import subprocess
+import sys
 import threading
 import traceback
 
@@ -452,6 +454,24 @@ def test_a_trackers_steps_are_taken_if_they_count_optimizer_steps(
             writer.add_scalar("loss", 1.0, first + index * stride)
 
     assert list(recorded()) == list(range(expected, expected + 5))
+    assert otel_ml.read().trials()["step"].to_pylist() == [expected + 4]
+
+
+def test_a_scripts_own_optimizer_class_is_pickled_without_us(model):
+    import cloudpickle
+
+    class Muon(torch.optim.SGD):
+        def step(self, closure=None):
+            super().step(closure)
+            return "stepped"
+
+    with watched():
+        pickled = cloudpickle.dumps(Muon(model.parameters(), 0.1))
+        assert cloudpickle.loads(pickled).step() == "stepped"
+    receiver = (
+        "import pickle, sys; sys.modules['otel_ml'] = None; pickle.load(sys.stdin.buffer).step()"
+    )
+    subprocess.run([sys.executable, "-c", receiver], input=pickled, check=True)
 
 
 def test_a_job_that_never_says_where_it_resumed_is_not_waited_for(model, monkeypatch):

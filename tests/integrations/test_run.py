@@ -176,3 +176,14 @@ def test_the_rank_that_crashes_is_told_from_the_one_that_torchrun_ends():
         1: "SIGSEGV",
     }
     assert any("job.py FAILED" in line for line in lines(rank=None))
+
+
+def test_a_rank_that_trains_follows_the_one_that_calls_init_late():
+    late = "if rank == 0:\n    import otel_ml; time.sleep(1); otel_ml.init('resnet', 'mine')\n"
+    source = scripts.DDP.replace('model = torch.compile(model, backend="aot_eager")\n', late)
+    write(scripts.START + source.replace("    if n % 2:", "    time.sleep(0.1)\n    if n % 2:"))
+
+    run([*torchrun(), "job.py"])
+
+    assert trials("trial", "status", "attempts", "ranks") == [("mine", "finished", 1, 2)]
+    assert rows("metrics", "time/backward", rank=1)

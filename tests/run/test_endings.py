@@ -56,7 +56,7 @@ def test_each_fate_leaves_its_stack_or_last_lines_though_the_whole_job_is_killed
     assert functions(rank=0, kind="stall") == {"wait_for_lock"}
     assert functions(rank=1, kind="gil") == {"hold_the_gil"}
     assert functions(rank=2, kind="crash") == {"read_address_zero"}
-    assert [lines(rank=rank) for rank in range(4)] == [
+    assert [sorted(lines(rank=rank)) for rank in range(4)] == [
         ["last line of 0"],
         ["last line of 1"],
         ["last line of 2", "native last words"],

@@ -1,13 +1,15 @@
 """Which processes under `otel-ml run` become ranks, and of which trial."""
 
 import json
+import socket
 import subprocess
 import sys
+import textwrap
 import urllib.request
 
 import otel_ml
 from support import free_port, wait_for
-from support.under_run import RUN, lines, rows, run, started, trials, write
+from support.under_run import RUN, kill_everything, lines, rows, run, started, trials, write
 
 SAYS_ITS_RANK = "import os; print('rank', os.environ.get('SLURM_PROCID'))"
 
@@ -237,3 +239,83 @@ def test_a_run_on_each_node_takes_torchruns_name():
         run(["sh", "-c", f"RANK={rank} {place} {job}"])
 
     assert trials("trial", "attempts", "ranks") == [("torchrun-abc", 1, 2)]
+
+
+def test_leaving_one_capture_out_keeps_the_others_of_run():
+    run([*write(CALLS_INIT), '{"capture": "-diff"}'], "-e", "e", "-t", "t")
+
+    assert lines() == ["before init", "e t", "after close"]
+
+
+def test_a_script_can_switch_recording_off():
+    source = "import os; os.environ['OTEL_SDK_DISABLED'] = 'true'\n" + textwrap.dedent(CALLS_INIT)
+
+    run([*write(source), "{}"])
+
+    assert rows("metrics") == [] and "after close" not in lines()
+
+
+def test_each_unnamed_trial_of_a_pool_has_a_name_of_its_own():
+    job = write("""
+        import multiprocessing, otel_ml
+        def train(n):
+            with otel_ml.init(params={"n": n}) as ctx:
+                ctx.report({"loss": n})
+        with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=2) as pool:
+            pool.map(train, range(5), chunksize=1)
+    """)
+
+    assert run(job).stderr == ""
+
+    assert sorted(row["value"] for row in rows("curves")) == [0, 1, 2, 3, 4]
+    assert trials("attempts") == [(1,)] * 5
+
+
+def test_a_retry_is_an_attempt_and_other_arguments_are_another_trial():
+    job = " ".join(write("import otel_ml; otel_ml.init().report({'loss': 1.0})"))
+
+    run(["sh", "-c", f"{job} a; {job} a; {job} b"])
+
+    assert trials("attempts") == [(2,), (1,)]
+
+
+def test_ranks_take_the_names_of_the_script_that_starts_them():
+    write("import otel_ml; otel_ml.init().report({'loss': 1.0})")
+    parent = f"""
+        import otel_ml, subprocess
+        with otel_ml.init("resnet", "mine", params={{"lr": 1}}):
+            subprocess.run({srun([sys.executable, "job.py"])!r})
+    """
+
+    run(write(parent, "parent.py"))
+
+    assert trials("trial", "attempts", "ranks", "params") == [("mine", 1, 2, '{"lr": 1}')]
+
+
+def test_a_destination_that_hangs_does_not_hold_up_a_change_of_names():
+    job = write("""
+        import otel_ml, os
+        otel_ml.init("resnet", "mine")
+        print("training", flush=True)
+        input()
+    """)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        with started(job, "--send-to", address, "--close-timeout-s", "1000") as running:
+            assert running.stdout.readline() == "training\n"
+            running.terminate()
+            wait_for(lambda: trials("trial", "status") == [("mine", "stopped")])
+            kill_everything(running)
+
+
+def test_logs_follow_a_trial_to_its_new_name():
+    job = write("import otel_ml; print('first'); input(); otel_ml.init('e', 'mine'); print('last')")
+    follow = [sys.executable, "-m", "otel_ml", "logs", "--follow"]
+    with (
+        started(job) as running,
+        subprocess.Popen(follow, stdout=subprocess.PIPE, text=True) as logs,
+    ):
+        assert logs.stdout.readline() == "first\n"
+        running.communicate("\n")
+
+        assert logs.communicate()[0].split()[-1] == "last"

@@ -219,3 +219,60 @@ def test_the_off_switch_only_runs_the_command(monkeypatch):
     done = run([sys.executable, "-c", "print('hello')"])
 
     assert (done.stdout, done.stderr, os.listdir()) == ("hello\n", "", [])
+
+
+def test_a_script_can_treat_its_output_as_the_file_that_it_is():
+    job = write("""
+        import io, os, sys
+        sys.stdout.reconfigure(encoding="utf-8")
+        out = io.TextIOWrapper(sys.stdout.buffer, encoding="utf-8")
+        print("é", file=out, flush=True)
+        os.fsync(sys.stdout.fileno())
+    """)
+
+    run(["sh", "-c", f"{' '.join(job)} > log"])
+
+    assert pathlib.Path("log").read_bytes() == "é\n".encode()
+
+
+def test_a_full_disk_under_the_log_does_not_kill_the_job():
+    with open("/dev/full", "w") as full:
+        run(["sh", "-c", "for n in 1 2 3; do echo $n; sleep 0.2; done"], stdout=full)
+
+    assert lines() == ["1", "2", "3"]
+
+
+def test_closed_streams_and_a_script_with_no_first_line():
+    pathlib.Path("job").write_text("echo ran >&2; exit 4")
+    os.chmod("job", 0o755)
+
+    done = subprocess.run(["sh", "-c", '"$@" <&- >&-', "sh", *RUN, "./job"], capture_output=True)
+
+    assert (done.returncode, done.stderr, lines()) == (4, b"ran\n", ["ran"])
+
+
+def test_the_script_keeps_its_say_over_temporary_files_and_signals(tmp_path, monkeypatch):
+    (tmp_path / ("long" * 30)).mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / ("long" * 30)))
+    job = write("""
+        import os, signal, tempfile, time
+        os.environ["TMPDIR"] = os.getcwd()
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        os.kill(os.getpid(), signal.SIGUSR1)
+        time.sleep(0.3)
+        print(tempfile.gettempdir(), signal.sigwait([signal.SIGUSR1]).name)
+    """)
+
+    assert run(job).stderr == ""
+    assert lines(rank=0) == [f"{tmp_path} SIGUSR1"]
+
+
+def test_a_plain_init_gives_no_child_to_a_process_that_adopts_orphans(script):
+    source = """
+        import ctypes, otel_ml, psutil
+        ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)
+        with otel_ml.init(capture="stacks"):
+            print(psutil.Process().children())
+    """
+
+    assert script(source).communicate() == ("[]\n", "")

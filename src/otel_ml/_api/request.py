@@ -55,6 +55,7 @@ def resolve(arguments: Mapping[str, Any]) -> TrialRequest:
     experiment, trial = _first(experiment, ray.experiment, "default"), _first(trial, ray.trial)
     if ray.experiment not in (None, experiment) or ray.trial not in (None, trial):
         ray = dataclasses.replace(ray, info=RunInfo(), trace_id=None, parent_id=None)
+    usual_capture = capture.choose(None, capture.UNOBTRUSIVE)
     on_node = {"local_rank": job.local_rank, "local_world_size": job.local_world_size}
     options = Options(
         experiment=check_name("experiment", experiment),
@@ -64,7 +65,7 @@ def resolve(arguments: Mapping[str, Any]) -> TrialRequest:
         queue_size=number("queue_size", Options.queue_size, least=1),
         max_disk_mb=number("max_disk_mb", Options.max_disk_mb, least=0.01),
         trace_id=ray.trace_id,
-        capture=capture.choose(_first(given("capture"), ray.capture), capture.UNOBTRUSIVE),
+        capture=capture.choose(_first(given("capture"), ray.capture), usual_capture),
         sample_interval_s=number("sample_interval_s", 2.0),
         sampler=on_node | ray.sampler,
         checkpoints=setting("checkpoints"),

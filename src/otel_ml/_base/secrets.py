@@ -1,7 +1,10 @@
 """Keeps credentials out of what is stored, exported and logged."""
 
+import functools
 import numbers
+import os
 import re
+import time
 from collections.abc import Callable, Iterator, Mapping
 
 REDACTED = "[redacted]"
@@ -26,6 +29,10 @@ _USERINFO = re.compile(
 )
 _NAME = re.compile(r"""(?<![\w-])([\w-]{1,64})(?: ?= ?|['"]: ?)""")
 _VALUE = re.compile(r"""b?'[^']*'?|b?"[^"]*"?|[^\s&'",;)]+""")
+# On a command line, in a list of arguments, or in `add_argument`.
+_FLAG_AND_VALUE = re.compile(
+    r"""(?<![\w-])(--[\w-]{1,64})( |['"], ?(?:type=str, )?(?:default=)?['"])(?!-)([^\s'"]+)"""
+)
 _LONG_VALUE_CHARS = 256
 _KNOWN_SHAPES = re.compile(
     r"\b(?:(?:AKIA|ASIA)[A-Z0-9]{16}\b|hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}"
@@ -33,7 +40,7 @@ _KNOWN_SHAPES = re.compile(
     r"|wandb_v1_\w{30,}|glpat-[\w-]{20,}|AIza[\w-]{35}"
     r"|(?<=Authorization: )(?:Basic|Token) \S+"
     r"|(?<!-)eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,})"
-    r"|(?<=hooks\.slack\.com/)\S+|(?<=[?&]sig=)[^\s&]+"
+    r"|(?<=hooks\.slack\.com/)\S+|(?<=[?&]sig=)[^\s&]+|(?<=wandb login )[\w-]{40,}"
     r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[^-]*"
 )
 
@@ -50,9 +57,7 @@ _PRINTED_NAME = re.compile(
     r"""(?:(\s{0,64}=(?!=) ?|\\?['"] ?: ?\\?)|:[ \t]{1,64}|[ .]{4,80}(?<=\. ))"""
     r"|(?<![\w-])(--[\w-]{1,64}) (?!-)"
 )
-_PRINTED_SHAPES = re.compile(
-    r"(?<=wandb login )[\w-]{40,}|\b(?i:bearer) (?=[\w.~+/=-]{0,64}\d)[\w.~+/=-]{8,}"
-)
+_PRINTED_SHAPES = re.compile(r"\b(?i:bearer) (?=[\w.~+/=-]{0,64}\d)[\w.~+/=-]{8,}")
 _MEASUREMENT = re.compile(r"[-+]?(\d{1,9}(\.\d*)?|\.\d+)(e[-+]?\d+)?[a-z/%]{0,5}[.\]}]{0,3}")
 _NOTHING = re.compile(r"(true|false|none|null|nan|inf)[.\]}]{0,3}", re.IGNORECASE)
 _RANDOM_LOOKING = re.compile(r"(?=.*\d).{8,}|.{20,}")
@@ -90,8 +95,25 @@ def is_secret(name: str, value: object = "text") -> bool:
 
 
 def scrub(text: str) -> str:
-    """`text` without passwords in addresses, `token=...` values and well-known key shapes."""
-    return _without_values(_without_shapes(text), _NAME, _is_secret_setting)
+    """`text` without logins, `token=...` values, well-known key shapes and this process's keys."""
+    for value in _own_keys(len(os.environ), int(time.monotonic())):
+        text = text.replace(value, REDACTED)
+    return _without_values(_without_flag_values(_without_shapes(text)), _NAME, _is_secret_setting)
+
+
+@functools.lru_cache(maxsize=1)
+def _own_keys(*changes: int) -> list[str]:
+    """Read again when an argument changes. A plain word may well be a parameter's value too."""
+    values = set(filter(_RANDOM_LOOKING.match, _secret_values(os.environ.copy())))
+    return sorted(values, key=len, reverse=True)
+
+
+def _without_flag_values(text: str) -> str:
+    def hide(found: re.Match[str]) -> str:
+        is_key = _RANDOM_LOOKING.match(found[3]) and not _MEASUREMENT.fullmatch(found[3])
+        return found[1] + found[2] + REDACTED if is_key and is_secret(found[1]) else found[0]
+
+    return _FLAG_AND_VALUE.sub(hide, text) if "--" in text else text
 
 
 class OutputScrubber:
@@ -121,7 +143,7 @@ class OutputScrubber:
         def is_secret_here(name: re.Match[str], value: re.Match[str]) -> bool:
             return _is_printed_secret(name, value[0], unfinished and value.end() == len(line))
 
-        return _without_values(line, _PRINTED_NAME, is_secret_here)
+        return _without_values(_without_flag_values(line), _PRINTED_NAME, is_secret_here)
 
     def _without_key_body(self, line: str, unfinished: bool) -> str:
         after_gap, self._after_gap = self._after_gap, False

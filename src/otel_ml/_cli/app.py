@@ -36,7 +36,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             named = [modules[name] for name in arguments[:1] if name in modules]
             _build(named or modules.values())(arguments, prog_name="otel-ml")
         finally:
-            sys.stdout.flush()
+            if sys.stdout:  # None if it was closed.
+                sys.stdout.flush()
     except Error as error:
         print(f"otel-ml: {safe(error, lines=True)}", file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)

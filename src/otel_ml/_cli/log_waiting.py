@@ -39,12 +39,15 @@ def wait_for_trial(
         has_said = True
 
 
-def follow(printer: LogPrinter) -> None:
-    """Returns once the trial has ended and its last lines have had time to come."""
+def follow(printer: LogPrinter) -> bool:
+    """Returns once the trial has ended and its last lines have had time to come.
+
+    Returns False sooner if the trial is gone, as when a script under `run` gives it another name.
+    """
     printer.print_new()
     age_s = (time.time_ns() - printer.state.last_record_ns) / 1e9
     if _has_ended(printer) and age_s > _patience_s(printer):
-        return
+        return True
     changed_at, idle_poll_s = time.monotonic(), 0.0
     is_failing = has_said = False
     while True:
@@ -57,11 +60,13 @@ def follow(printer: LogPrinter) -> None:
                 note(f"{error} Trying again.")
             is_failing = True
             continue
+        if before.attempts and not printer.state.attempts:
+            return False
         is_failing, patience_s = False, _patience_s(printer)
         if has_news or not _has_ended(printer):
             changed_at, has_said = time.monotonic(), False
         elif began - changed_at >= patience_s:
-            return
+            return True
         elif began - changed_at >= LAST_LINES_S and not has_said:
             note(f"The trial has ended. Waiting up to {patience_s:.0f} s for more lines.")
             has_said = True

@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import itertools
 import os
+import threading
 import time
 from typing import TYPE_CHECKING
 
@@ -34,10 +35,11 @@ class HelperCollector(Collector):
     def start(self, subject: RunKey | None) -> None:
         if subject:
             self.session.writer.on_change = self.refresh
-            attendance().add(self)
+            with attendance().lock:
+                attendance().add(self)
 
     def refresh(self) -> None:
-        with self.session.health.guard("Telling the helper process"):
+        with self.session.health.guard("Telling the helper process"), attendance().lock:
             attendance().update(self)
 
     def dump_workers(self) -> None:
@@ -45,7 +47,8 @@ class HelperCollector(Collector):
             link.send("stalled")
 
     def stop(self, deadline: Deadline) -> None:
-        attendance().remove(self, deadline)
+        with attendance().lock:
+            attendance().remove(self, deadline)
 
     def describe_journal(self) -> Message:
         options = self.session.options
@@ -70,6 +73,7 @@ class Attendance:
 
     def __init__(self) -> None:
         self.link: HelperLink | None = None
+        self.lock = threading.RLock()  # Held to add, update or remove.
         # Set under `otel-ml run`, where the watch outlasts the sessions, as a traceback does.
         self.until_exit = False
         self._collectors: list[HelperCollector] = []
@@ -80,12 +84,13 @@ class Attendance:
 
     def add(self, collector: HelperCollector) -> None:
         self._collectors = [*self._collectors, collector]
+        is_asked_for = bool(collector.session.options.capture & {"console", "exits"})
         if not (self.link and self.link.is_open):
             try:
-                self._connect()
+                self._connect(is_asked_for)
             except OSError as error:
                 # A plain `init` on another system has asked for nothing that it would miss much.
-                if collector.session.options.capture & {"console", "exits"}:
+                if is_asked_for:
                     collector.session.health.warn(
                         "helper",
                         "The console and the exit code are not recorded, because the helper "
@@ -123,7 +128,7 @@ class Attendance:
         with contextlib.suppress(OSError):
             link.folder.exit_note(os.getpid()).touch()
         # The user's own handler stays, and what it prints is on the console.
-        if not faulthandler.is_enabled() and (dumps := dump_file()):
+        if not faulthandler.is_enabled() and (dumps := dump_file(link.folder)):
             faulthandler.enable(dumps[0], all_threads=True)
             self._handles_crashes = True
 
@@ -169,7 +174,7 @@ class Attendance:
         if self.link:
             self.link.send("state", state=self._state)
 
-    def _connect(self) -> None:
+    def _connect(self, is_asked_for: bool) -> None:
         self.link, self._redirects, self._state = None, None, {}
         for folder in reversed(starting.known):
             try:
@@ -177,6 +182,8 @@ class Attendance:
                 break
             except OSError:
                 continue
+        if self.link is None and not is_asked_for and starting.adopts_orphans():
+            return
         self.link = self.link or HelperLink(starting.start(), self._beat, self._on_message)
         self.link.start()
         self.link.offer_dumps()

@@ -53,7 +53,7 @@ class HelperLink:
 
         It sends the signal to the link's thread alone, so none of the job's calls is interrupted.
         """
-        if dumps := dump_file():
+        if dumps := dump_file(self.folder):
             self.send("dumps", [dumps[0]], signal=dumps[1], thread=self._thread.native_id)
 
     def send(self, kind: str, fds: Sequence[int] = (), **fields: Any) -> bool:
@@ -107,14 +107,14 @@ class HelperLink:
 _dump_files: dict[int, tuple[int, int]] = {}
 
 
-def dump_file() -> tuple[int, int] | None:
+def dump_file(folder: HelperFolder) -> tuple[int, int] | None:
     """A file with no name, and a signal at which faulthandler writes there. Made only once."""
     if (found := _dump_files.get(os.getpid())) is None:
         numbers = range(signal.SIGRTMAX - 2, signal.SIGRTMIN + 8, -1)
         free = next((one for one in numbers if signal.getsignal(one) == signal.SIG_DFL), None)
         if free is None:
             return None
-        with tempfile.TemporaryFile() as file:
+        with tempfile.TemporaryFile(dir=folder.path) as file:
             found = _dump_files[os.getpid()] = os.dup(file.fileno()), free
         faulthandler.register(free, found[0], all_threads=True)
     return found

@@ -1,6 +1,7 @@
 """In the helper: passes the job's output on to where it was going."""
 
 import collections
+import errno
 import os
 import select
 import threading
@@ -113,10 +114,11 @@ class Pump:
         tap.copy(time_ns, data)
         try:
             _write_all(self.sink, data)
-        except OSError:
-            # The process gets its own file back, and meets the error as it would have.
-            self._remove(tap)
-            tap.on_broken()
+        except OSError as error:
+            # Any other error, such as a full disk, may pass, and must not become a SIGPIPE.
+            if error.errno in (errno.EPIPE, errno.ECONNRESET):
+                self._remove(tap)
+                tap.on_broken()  # The process gets its own file back, and meets the error too.
         return len(data)
 
     def _remove(self, tap: Tap) -> None:

@@ -1,13 +1,17 @@
 """Leads this process's stdout and stderr through the helper, which passes them on."""
 
 import contextlib
+import errno
 import fcntl
+import functools
 import os
 import subprocess
 import sys
 import termios
 import time
 import tty
+import types
+from typing import Any
 
 from otel_ml._base.forks import close_in_children
 from otel_ml._base.secrets import is_secret
@@ -24,12 +28,12 @@ HELPER_STARTS_S = 2.0
 def redirect_console(link: HelperLink) -> list["Redirect"]:
     """Streams that lead to one place share a pipe, which keeps their order."""
     flush_streams()
+    _let_fsync_pass()
     places = {}
     for fd in (1, 2):
         with contextlib.suppress(OSError):
             places[fd] = os.fstat(fd)
-    # The later one is read first, and an error mostly comes after what else was printed.
-    streams: dict[ConsoleStream, tuple[int, ...]] = {"stderr": (2,), "stdout": (1,)}
+    streams: dict[ConsoleStream, tuple[int, ...]] = {"stdout": (1,), "stderr": (2,)}
     if len(places) == 2 and os.path.samestat(places[1], places[2]):
         streams = {"both": (1, 2)}
     elif reconfigure := getattr(sys.__stdout__, "reconfigure", None):
@@ -65,6 +69,7 @@ class Redirect:
         secrets = {name: value for name, value in os.environ.items() if is_secret(name, value)}
         if link.send("console", ends, stream=stream, secrets=secrets):
             for fd in fds:
+                _keep_position(fd)
                 os.dup2(writing, fd)
         os.close(writing)
 
@@ -101,10 +106,41 @@ class Redirect:
             with contextlib.suppress(OSError, ValueError):
                 if os.path.samestat(os.fstat(fd), self._ours):  # The job may have its own by now.
                     os.dup2(self._original.fileno(), fd)
+                    vars(_raw_stream(fd)).pop("tell", None)
 
     def _close(self) -> None:
         self._reading.close()
         self._original.close()
+
+
+def _raw_stream(fd: int) -> Any:
+    """Python's own for stdout or stderr, or else a stand-in."""
+    buffer = getattr(sys.__stdout__ if fd == 1 else sys.__stderr__, "buffer", None)
+    return getattr(buffer, "raw", buffer) or types.SimpleNamespace()
+
+
+def _keep_position(fd: int) -> None:
+    """Python remembers that a file can seek, and asks where it is when its encoding is set."""
+    with contextlib.suppress(OSError, ValueError):
+        position = os.lseek(fd, 0, os.SEEK_CUR)
+        _raw_stream(fd).tell = lambda: position
+
+
+@functools.cache
+def _let_fsync_pass() -> None:
+    """A script may sync its log, and a pipe refuses that."""
+    own = os.fsync
+
+    @functools.wraps(own)
+    def fsync(fd: Any) -> None:
+        try:
+            own(fd)
+        except OSError as error:
+            number = fd if isinstance(fd, int) else fd.fileno()
+            if error.errno != errno.EINVAL or number not in (1, 2):
+                raise
+
+    os.fsync = fsync
 
 
 def copy_size(terminal: int, to: int) -> None:

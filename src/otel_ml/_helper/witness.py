@@ -113,7 +113,7 @@ class Witness:
     def ship(self) -> list[str]:
         from otel_ml._helper.shipping import ship
 
-        return [line for described in list(self._described.values()) for line in ship(described)]
+        return ship(list(self._described.values()))
 
     def _write(self, folder: str, make: Callable[[Origin], Record]) -> None:
         if folder not in self._journals:

@@ -29,36 +29,48 @@ def hide_from_dynamo(function: Callable[..., Any], *, with_callees: bool = True)
     frames.set_code_exec_strategy(function.__code__, strategy)
 
 
+class _NotPickled(functools.partial[Any]):
+    """Is None in a pickle: cloudpickle copies a script's own classes, wrappers and all."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
 def surround(function: Callable[..., Any], enter: Enter, what: str) -> Callable[..., Any]:
     """Calls `enter` before `function`, and what that gives after it. Their errors cost `what`.
 
     Whoever gives a `Leave` has hidden it from Dynamo.
     """
     is_traced = sys.modules["torch"].compiler.is_dynamo_compiling
+    on_call, on_error, tidy = (
+        _NotPickled(enter),
+        _NotPickled(leave_out, what),
+        _NotPickled(drop_own_frame),
+    )
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if is_traced():
+        if is_traced() or on_call is None:
             return function(*args, **kwargs)
         returned, result = False, None
         try:
-            leave = enter(args, kwargs)
+            leave = on_call(args, kwargs)
         except Exception as error:
             leave = None
-            leave_out(what, error)
+            on_error(error)
         try:
             result = function(*args, **kwargs)
             returned = True
             return result
         except BaseException as error:
-            drop_own_frame(error)
+            tidy(error)
             raise
         finally:
             try:
                 if leave:
                     leave(returned, result)
             except Exception as error:
-                leave_out(what, error)
+                on_error(error)
 
     hide_from_dynamo(call, with_callees=False)
     for callee in (enter, leave_out, drop_own_frame):

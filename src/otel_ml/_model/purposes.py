@@ -18,6 +18,8 @@ def mark_training(starts: Sequence[Attempt]) -> None:
     for start in starts:
         if purpose := start.runs[0].info.purpose:
             start.trains = purpose != "evaluation"
+        elif _only_starts_ranks(start, starts):
+            start.trains = False
         elif start.has_reports:
             start.trains = not _only_evaluates(start, main)
         else:
@@ -45,6 +47,15 @@ def _only_evaluates(start: Attempt, main: set[str]) -> bool:
     if all(map(names.is_held_out, results)):
         return True
     return all(extent.lowest == extent.highest for extent in results.values())
+
+
+def _only_starts_ranks(start: Attempt, starts: Sequence[Attempt]) -> bool:
+    """Under `otel-ml run`: a script that has called `init`, and then spawned those that train."""
+    info = start.runs[0].info
+    if info.invocation is None or info.world_size != 1 or start.has_reports:
+        return False
+    others = (other.runs[0].info for other in starts)
+    return any(o.invocation == info.invocation and (o.world_size or 1) > 1 for o in others)
 
 
 def _is_retry(start: Attempt, training: Attempt) -> bool:

@@ -65,11 +65,15 @@ class Trial:
         return any(run.info.has_trials for run in self.runs.values())
 
     @property
+    def has_moved(self) -> bool:
+        """Whether all its runs have gone on under other names."""
+        return all(run.info.role == "moved" for run in self.runs.values())
+
+    @property
     def is_shell(self) -> bool:
-        """Whether it is nameless and only started other trials, or has moved to another name."""
+        """Whether it is the nameless trial of an `init()` that only started other trials."""
         return all(
-            run.info.role == "moved"
-            or (run.info.unnamed and run.info.has_trials and not run.error and not run.reports)
+            run.info.unnamed and run.info.has_trials and not run.error and not run.reports
             for run in bystanders.ranks_among(list(self.runs.values()))
         )
 

@@ -36,6 +36,7 @@ class Scope:
         for one in self.trials:
             moved = (run for run in one.runs.values() if run.info.role == "moved")
             self.selected[self.streams_of(one, moved)] = False
+        self.trials = [one for one in self.trials if not one.has_moved]
 
         # Positions in `trials` and `starts`, and attempt numbers. A stream of no run has attempt 0.
         self.trial, self.start, self.attempt, self.rank = np.zeros((4, len(self.streams)), np.int64)

@@ -84,8 +84,10 @@ class StepCounter:
         return self.under_way
 
     def last_of_loop(self) -> int | None:
-        """The script's own reports count before its copies."""
-        return self.copied if self.last is _BEFORE_ANY else self.last_step
+        """The script's own reports count first. Copies come last, as they may count epochs."""
+        if self.last is not _BEFORE_ANY:
+            return self.last_step
+        return self.timed - 1 if self.timed else self.copied
 
     def go_back(self, step: int, group: Any, values: dict[Any, Any]) -> None:
         """Other names at a lower step, such as an epoch's results, do not take the loop back."""

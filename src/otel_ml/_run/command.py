@@ -1,6 +1,7 @@
 """The process of `otel-ml run` itself: it starts the command, and records what no rank does."""
 
 import contextlib
+import dataclasses
 import errno
 import json
 import os
@@ -24,6 +25,7 @@ from otel_ml._record.session import is_disabled
 from otel_ml._run import invocation as posts
 from otel_ml._run import naming, programs, requests
 from otel_ml._run.invocation import Invocation, TrialNames, task_of_this_process
+from otel_ml._run.moving import move
 from otel_ml._run.signals import SignalRelay, exit_like
 from otel_ml._run.standby import Standby
 
@@ -32,6 +34,7 @@ LOOK_S = 0.05
 ALONE_AFTER_S = 5.0
 # Beyond the ranks' own deadline, for the helper to learn how they ended.
 SETTLE_S = 5.0
+LAST_SEND_S = 2.0  # For our own records, if the ranks' have used up the time.
 _OF_THE_COMMAND = frozenset({"console", "exits", "provenance", "diff"})
 
 
@@ -41,8 +44,7 @@ def run(command: Sequence[str], arguments: Mapping[str, Any]) -> NoReturn:
     record = None if is_disabled() else CommandRecord(invocation)
     relay = SignalRelay()
     try:
-        # The command gets the files that we were given. Our own are closed when it starts.
-        child = subprocess.Popen(command, close_fds=False)
+        child = _start(command)
     except OSError as error:
         print(f"otel-ml: cannot run {command[0]!r}: {error.strerror}.", file=sys.stderr, flush=True)
         returncode = 127 if error.errno == errno.ENOENT else 126
@@ -53,6 +55,17 @@ def run(command: Sequence[str], arguments: Mapping[str, Any]) -> NoReturn:
         if record:
             record.end(returncode)
     exit_like(returncode)
+
+
+def _start(command: Sequence[str]) -> "subprocess.Popen[bytes]":
+    """It gets the files that we were given. Our own are closed as it starts."""
+    try:
+        return subprocess.Popen(command, close_fds=False)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    # A shell runs a script that has no `#!` line by itself.
+    return subprocess.Popen(["/bin/sh", "-c", 'exec "$@"', "sh", *command], close_fds=False)
 
 
 def _wait(
@@ -127,7 +140,8 @@ class CommandRecord:
     def __init__(self, invocation: Invocation) -> None:
         self._invocation, self._began = invocation, time.monotonic()
         self._has_followed = False
-        self._open(invocation.names)
+        self._trial = OpenTrial(self._request(invocation.names))
+        self._standby = self._stand_by()
 
     def follow_script(self) -> None:
         """The launcher's lines belong with the trial, under whatever names its script chose."""
@@ -136,11 +150,8 @@ class CommandRecord:
         self._has_followed = True
         with self._trial.session.health.guard("Following the script's names"):
             self._standby.stop()
-            self._trial.run.update(role="moved")
-            attendance().until_exit = True  # The console stays with the helper meanwhile.
-            self._trial.context.close()
-            attendance().until_exit = False
-            self._open(names)
+            self._trial = move(self._trial, self._request(names))
+            self._standby = self._stand_by()
 
     def note_exit(self, pid: int, returncode: int) -> None:
         if folder := self._invocation.helper:
@@ -158,10 +169,14 @@ class CommandRecord:
                 )
             ending, error = status.ending()
             run.end(ending, error, reason=str(status) if returncode else None, time_ns=ended_ns)
+            options = session.options
+            deadline = Deadline(options.close_timeout_s)
             try:
-                self._wait_for_ranks(session.options.close_timeout_s + SETTLE_S)
-                self._trial.wiring.helper.stop(Deadline(session.options.close_timeout_s))
+                self._wait_for_ranks(options.close_timeout_s + SETTLE_S)
+                self._trial.wiring.helper.stop(Deadline(options.close_timeout_s))
             finally:
+                left_s = max(deadline.remaining_s, min(LAST_SEND_S, options.close_timeout_s))
+                session.set_options(dataclasses.replace(options, close_timeout_s=left_s))
                 self._trial.context.close()
 
     def _wait_for_ranks(self, timeout_s: float) -> None:
@@ -181,14 +196,14 @@ class CommandRecord:
         posted = map(self._invocation.posted, (posts.CANDIDATE, posts.TRAINING))
         return any(text is not None for text in posted)
 
-    def _open(self, names: TrialNames) -> None:
+    def _request(self, names: TrialNames) -> TrialRequest:
         request = requests.automatic(self._invocation, names, None, "command")
-        options = request.options
-        request = request.changed(handle_sigterm=False).with_options(
-            capture=options.capture & _OF_THE_COMMAND, sample_interval_s=0
+        return request.changed(handle_sigterm=False).with_options(
+            capture=request.options.capture & _OF_THE_COMMAND, sample_interval_s=0
         )
-        self._trial = OpenTrial(request)
-        self._standby = Standby(self._trial, options.sample_interval_s, self._is_alone)
+
+    def _stand_by(self) -> Standby:
+        return Standby(self._trial, resolve({}).options.sample_interval_s, self._is_alone)
 
     def _is_alone(self) -> bool:
         return time.monotonic() - self._began > ALONE_AFTER_S and not self._has_company()

@@ -9,7 +9,7 @@ from otel_ml._helper import starting, workers
 from otel_ml._hooks import target, training_signs
 from otel_ml._hooks.imports import when_imported
 from otel_ml._hooks.install import install
-from otel_ml._run.invocation import Invocation
+from otel_ml._run.invocation import VARIABLE, Invocation
 from otel_ml._run.rank import AutomaticRank
 from otel_ml.integrations import _unasked
 
@@ -19,7 +19,9 @@ def hook_process(invocation: Invocation, *, is_candidate: bool) -> None:
 
     def after_fork() -> None:
         nonlocal rank
-        rank = AutomaticRank(invocation)
+        rank = AutomaticRank(
+            Invocation.from_environment() if VARIABLE in os.environ else invocation
+        )
 
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=after_fork)

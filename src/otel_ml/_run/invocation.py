@@ -40,8 +40,12 @@ class Invocation(NamedTuple):
         fields = json.loads(os.environ[VARIABLE])
         return cls(**{**fields, "names": TrialNames(*fields["names"])})
 
-    def export(self) -> None:
+    def export_names(self) -> None:
+        """For the processes that this one starts."""
         os.environ[VARIABLE] = json.dumps(self._asdict())
+
+    def export(self) -> None:
+        self.export_names()
         if folder := self.helper:
             os.environ[FAILURES_VARIABLE] = str(folder.path / FAILURES)
         earlier = os.environ.get("PYTHONPATH")

@@ -4,7 +4,9 @@ import contextlib
 import hashlib
 import itertools
 import json
+import multiprocessing
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,6 +41,7 @@ class TrialNamer:
         self._invocation = invocation
         self._renamed: dict[tuple[str, str], str] = {}  # By kind and the script's own name.
         self._unnamed_trials = itertools.count(2)
+        self._stem: str | None = None  # Of a name that has been given a number.
         self._claimed: set[str] = set()
         self._locks = contextlib.ExitStack()
 
@@ -60,7 +63,8 @@ class TrialNamer:
             self._invocation.post(NAMES, json.dumps([names, launch_key]))
 
     def for_lone_process(self, names: TrialNames) -> TrialNames:
-        """Processes that each train alone, at the same time, cannot be one trial."""
+        """Processes that each train alone, at one time or on other work, cannot be one trial."""
+        self._stem = self._stem or names.trial
         numbered = (f"{names.trial}-{number}" for number in itertools.count(2))
         return names._replace(
             trial=next(filter(self._claim, itertools.chain([names.trial], numbered)))
@@ -75,31 +79,57 @@ class TrialNamer:
         if request.info.world_size == 1:
             if chosen.get("trial") in (None, self._invocation.names.trial):
                 names = self.for_lone_process(names)
-            elif had_peers or not self._claim(names.trial):
+            elif had_peers or ("trial" in given and not self._claim(names.trial)):
                 names = names._replace(trial=chosen["trial"])
         used = names._asdict()
         self._renamed = {
             (kind, own): used[kind] for kind, own in chosen.items() if own != used[kind]
         }
-        if self._renamed and request.rank == 0:
-            changes = (f"{k} {name!r}, not {own!r}" for (k, own), name in self._renamed.items())
+        changes = [
+            f"{kind} {name!r}, not {own!r}"
+            for (kind, own), name in self._renamed.items()
+            if own != getattr(self._invocation.names, kind)
+        ]
+        if changes and request.rank == 0:
             log.warning("otel_ml: as `otel-ml run` was told, this is %s.", "; ".join(changes))
         if "trial" not in chosen and request.job.job:
             self._renamed["trial", request.job.job] = names.trial
         return names
 
-    def for_later_init(self, names: TrialNames, chosen: dict[str, str]) -> TrialNames:
+    def for_later_init(
+        self, names: TrialNames, chosen: dict[str, str], request: TrialRequest
+    ) -> TrialNames:
         if "trial" not in chosen:
-            chosen = {**chosen, "trial": f"{names.trial}-{next(self._unnamed_trials)}"}
+            numbered = (f"{self._stem or names.trial}-{number}" for number in self._unnamed_trials)
+            # Ranks make the same calls in the same order, so they agree on the count.
+            is_alone = request.info.world_size == 1
+            free = (
+                one
+                for one in numbered
+                if not is_alone or (one not in self._claimed and self._claim(one))
+            )
+            chosen = {**chosen, "trial": next(free)}
         return names._replace(**{k: self._renamed.get((k, own), own) for k, own in chosen.items()})
 
     def _claim(self, trial: str) -> bool:
-        """It lasts until this process ends."""
+        """Once this process has ended, another may have the name if it is a retry of this one."""
+        if (folder := self._invocation.helper) is None or trial in self._claimed:
+            return True
+        path = folder.path / f"trial-{hashlib.sha256(ascii(trial).encode()).hexdigest()}"
         try:
-            if (folder := self._invocation.helper) and trial not in self._claimed:
-                path = folder.path / f"trial-{hashlib.sha256(ascii(trial).encode()).hexdigest()}"
-                self._locks.enter_context(exclusive_lock(path, wait=False))
-                self._claimed.add(trial)
+            with contextlib.ExitStack() as lock:
+                lock.enter_context(exclusive_lock(path, wait=False))
+                if path.read_text() not in ("", work := self._work()):
+                    return False
+                path.write_text(work)
+                self._locks.push(lock.pop_all())
         except OSError as error:
             return not isinstance(error, BlockingIOError)
+        self._claimed.add(trial)
         return True
+
+    def _work(self) -> str:
+        """The same for a retry. All that the user has put under one name counts as that."""
+        if multiprocessing.parent_process():
+            return f"process {os.getpid()}"
+        return "named" if "trial" in self._invocation.given else ascii(sys.orig_argv)

@@ -6,6 +6,7 @@ starts, the helper carries its console over, and readers pass over the old one.
 """
 
 import atexit
+import dataclasses
 import sys
 import threading
 from collections.abc import Mapping
@@ -14,17 +15,23 @@ from typing import Any
 from otel_ml._api.context import MetricsContext
 from otel_ml._api.opening import OpenTrial
 from otel_ml._api.request import TrialRequest, resolve
-from otel_ml._base import settings
 from otel_ml._base.errors import ConfigError
 from otel_ml._base.health import log
 from otel_ml._helper import workers
 from otel_ml._helper.collector import attendance
+from otel_ml._hooks.phases.clock import framework_loops
 from otel_ml._hooks.target import RankPlace
 from otel_ml._model.run_info import Role
 from otel_ml._ray import worker as ray_worker
+from otel_ml._record.session import is_disabled
 from otel_ml._run import naming, programs, requests
 from otel_ml._run.invocation import CANDIDATE, TRAINING, Invocation, TrialNames
+from otel_ml._run.moving import move
+from otel_ml._run.signals import hidden_from_new_threads
 from otel_ml._run.standby import Standby
+
+# A rank that has reported this much no longer looks for a peer that calls `init`.
+SETTLED_AT_VALUES = 10_000
 
 
 class AutomaticRank:
@@ -37,18 +44,10 @@ class AutomaticRank:
         self._trains = self._has_stepped = self._is_taken = self._is_ended_by_exit = False
         self._lock = threading.RLock()
 
-    def stand_by(self, names: TrialNames | None = None) -> None:
+    def stand_by(self) -> None:
         self._place = requests.place_at_start()
         self._invocation.post(CANDIDATE)
-        trial = self._settle(names or self._namer.default(), "candidate")
-        trial.run.thread_id = threading.main_thread().ident or 0
-        is_placed = trial.run.info.launch is not None
-        self._standby = Standby(
-            trial,
-            trial.session.options.sample_interval_s,
-            is_alone=lambda: is_placed or self._invocation.posted(TRAINING) is None,
-            each_look=self._look_around,
-        )
+        self._settle(self._namer.default(), "candidate")
 
     def note_training(self, place: RankPlace | None) -> None:
         """Hooks call it in the middle of the job, so it never raises."""
@@ -75,8 +74,11 @@ class AutomaticRank:
             if arguments["rank"] is None and arguments["world_size"] is None:
                 arguments = {**arguments, **requests.place_arguments(self._place)}
             request = resolve(arguments)
-            if arguments["send_to"] is None:
-                request = request.with_options(send_to=())
+            if is_disabled():
+                return self._switch_off(request)
+            if arguments["send_to"] is None:  # Those of `run` are dealt with apart.
+                own = [t for t in request.options.send_to if t not in self._invocation.send_to]
+                request = request.with_options(send_to=own)
             chosen = naming.names_in(arguments, request)
             if self._is_taken or workers.is_worker():
                 return self._open_another(request, chosen)
@@ -88,33 +90,40 @@ class AutomaticRank:
             timeout_s = trial.session.options.close_timeout_s
             attendance().note_exit(trial.run.subject if is_unsure else None, timeout_s)
 
-    def _look_around(self) -> None:
+    def _look_around(self) -> bool:
+        """Returns whether to look again."""
         with self._lock:
-            if self._trains:
-                return
+            if self._is_taken:
+                return False
             # JAX has no optimizer to hook.
-            if getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None):
+            if not self._trains and getattr(
+                sys.modules.get("jax._src.xla_bridge"), "_backends", None
+            ):
                 self._join(None)
-            elif names := self._names_of_others():
-                self.stand_by(names)
+            elif not framework_loops and (names := self._names_of_others()):
+                self._settle(names, None if self._trains else "candidate", follows=True)
+            reported = self._trial.session.writer.reported if self._trial else 0
+            return reported < SETTLED_AT_VALUES
 
     def _names_of_others(self) -> TrialNames | None:
         """Often only one rank calls `init`, and the process that started it never does."""
-        if (trial := self._trial) and trial.session.writer.reported:
+        if naming.announced_names(self._invocation) in (None, self._own_names):
             return None
         launch_key = self._request(self._own_names, None).info.launch
         if launch_key is None and self._trains:
             return None
-        names = naming.announced_names(self._invocation, launch_key)
-        return None if names == self._own_names else names
+        return naming.announced_names(self._invocation, launch_key)
 
     def _join(self, place: RankPlace | None) -> None:
         self._place, self._trains = place or self._place, True
         request = self._request(self._own_names, None)
         if not (self._is_taken and self._trial):
-            names = self._names_of_others() or self._own_names
-            is_alone = request.info.world_size == 1
-            self._settle(self._namer.for_lone_process(names) if is_alone else names, None)
+            if names := self._names_of_others():
+                self._settle(names, None, follows=True)
+            elif request.info.world_size == 1:
+                self._settle(self._namer.for_lone_process(self._own_names), None)
+            else:
+                self._settle(self._own_names, None)
             return
         # The script has its trial, but may not have known of the other ranks when it got it.
         run, info = self._trial.run, request.info
@@ -126,18 +135,31 @@ class AutomaticRank:
         had_peers = self._request(self._own_names, None).info.world_size != 1
         names = self._namer.for_first_init(self._own_names, chosen, request, had_peers=had_peers)
         self._place, self._trains = RankPlace(request.rank, request.info.world_size or 1), True
+        is_late = self._has_reported
         trial = self._settle(names, None)
+        if self._standby:
+            self._standby.stop()
         request = requests.named(request, self._invocation, names)
         trial.change(request.with_options(stored_as=self._namer.stored_as))
         self._is_taken = True
-        if chosen.keys() - self._invocation.given:
+        if chosen.keys() - self._invocation.given and not is_late:
             self._namer.announce(names, request.info.launch)
+            self._invocation._replace(names=names).export_names()
         return trial.context
+
+    def _switch_off(self, request: TrialRequest) -> MetricsContext:
+        """The script has set OTEL_SDK_DISABLED, after its process had begun to record."""
+        self._is_taken = self._has_stepped = True
+        if (trial := self._trial) and not trial.run.ended:
+            nothing = dataclasses.replace(trial.session.options, capture=frozenset())
+            trial.wiring.change(nothing)
+            trial.context.close()
+        return OpenTrial(request).context
 
     def _open_another(self, request: TrialRequest, chosen: dict[str, str]) -> MetricsContext:
         invocation = self._invocation
-        names = self._namer.for_later_init(self._own_names, chosen)
-        shared = invocation.send_to or settings.send_to(None)
+        names = self._namer.for_later_init(self._own_names, chosen, request)
+        shared = invocation.send_to
         if request.rank != 0 or self.context():
             shared = requests.without_ports(shared)
         request = requests.named(request, invocation, names).with_options(
@@ -149,24 +171,39 @@ class AutomaticRank:
     def _own_names(self) -> TrialNames:
         return self._names or self._namer.default()
 
+    @property
+    def _has_reported(self) -> bool:
+        return bool(self._trial and self._trial.session.writer.reported)
+
     def _request(self, names: TrialNames, role: Role | None) -> TrialRequest:
         return requests.automatic(self._invocation, names, self._place, role)
 
-    def _settle(self, names: TrialNames, role: Role | None) -> OpenTrial:
-        """Have a run open under these names, at this process's place."""
+    def _settle(self, names: TrialNames, role: Role | None, *, follows: bool = False) -> OpenTrial:
+        """Have a run open under these names, at this process's place, and keep an eye on it."""
         if self._standby:
             self._standby.stop()
         programs.mark_descendants()
+        with hidden_from_new_threads():
+            trial = self._open(names, role, follows=follows)
+            is_placed = trial.run.info.launch is not None
+            self._standby = Standby(
+                trial,
+                self._request(names, role).options.sample_interval_s,
+                is_alone=lambda: (
+                    self._trains or is_placed or self._invocation.posted(TRAINING) is None
+                ),
+                each_look=self._look_around,
+            )
+        return trial
+
+    def _open(self, names: TrialNames, role: Role | None, *, follows: bool) -> OpenTrial:
         trial, waiting = self._trial, self._request(names, "candidate")
-        if trial and (names, waiting.rank) != (self._names, trial.run.subject.rank):
-            if not trial.session.writer.reported:  # One that has reported stays what it is.
-                trial.run.update(role="moved")
-            trial.context.close()
-            trial = None
-        if trial is None:
+        if trial is None or (names, waiting.rank) != (self._names, trial.run.subject.rank):
             attendance().until_exit = True
-            trial = self._trial = OpenTrial(waiting)
-            self._names = names
+            # A run that has reported stays what it is, unless it was only a few steps ahead.
+            keeps_old = self._has_reported and not follows
+            trial = move(trial, waiting, keeps_old=keeps_old) if trial else OpenTrial(waiting)
+            self._trial, self._names = trial, names
             atexit.register(self._before_close, trial)
             if names == self._namer.default():
                 self._namer.announce(names, waiting.info.launch)

@@ -7,18 +7,18 @@ from collections.abc import Callable
 
 from otel_ml._api.opening import OpenTrial
 
-LOOK_S = 0.5
+LOOK_S = 0.2
 
 
 class Standby:
-    """`is_alone` and `each_look` are called from its thread."""
+    """`is_alone` and `each_look` are called from its thread, which ends if that says False."""
 
     def __init__(
         self,
         trial: OpenTrial,
         interval_s: float,
         is_alone: Callable[[], bool],
-        each_look: Callable[[], None] = lambda: None,
+        each_look: Callable[[], bool] = lambda: True,
     ) -> None:
         self._trial, self._interval_s = trial, interval_s
         self._is_alone, self._each_look = is_alone, each_look
@@ -35,7 +35,8 @@ class Standby:
         while not self._stopped.wait(LOOK_S) and not trial.run.ended:
             with trial.session.health.guard("Following the job's processes"):
                 self._match_samples()
-                self._each_look()
+                if not self._each_look():
+                    return
 
     def _match_samples(self) -> None:
         """A script may set CUDA_VISIBLE_DEVICES, and the sampler then starts again."""

@@ -27,7 +27,9 @@ def command(
     uri, trial = common.archive_and(archive, trial)
     if follow:
         printer = log_waiting.wait_for_trial(uri, experiment, trial, rank)
-        log_waiting.follow(printer)
+        while not log_waiting.follow(printer):
+            log_printer.note("The trial has been given another name. Its lines begin again.")
+            printer = log_waiting.wait_for_trial(uri, experiment, trial, rank)
     else:
         printer = log_printer.find(common.open_archive(uri), experiment, trial, rank)
         printer.print_new()
