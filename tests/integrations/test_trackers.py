@@ -260,6 +260,7 @@ def test_add_scalars_and_add_hparams_are_named_as_import_names_them(writer_type)
     with init(), writer_type("runs/one") as writer:
         for step in range(2):
             writer.add_scalar("acc", step, step)
+            writer.add_scalar("ray/tune/acc", step, step)  # Of another trial.
             writer.add_scalars("lo/ss", {"train": step, "val": 2 * step}, global_step=step)
         writer.add_hparams({"lr": 0.1, "depth": 2, "kind": "a"}, {"acc": 0.5, "hparam/f1": 0.25})
 

@@ -24,7 +24,7 @@ _unnamed_trials: collections.Counter[str] = collections.Counter()
 class OpenTrial:
     """Raises ConfigError, and then leaves nothing running."""
 
-    def __init__(self, request: TrialRequest) -> None:
+    def __init__(self, request: TrialRequest, start_ns: int | None = None) -> None:
         options, job, trial = request.options, request.job, request.trial
         identity = unattended.Identity(options.directory, options.experiment, trial, request.rank)
         unattended.close_replaced(identity)
@@ -53,6 +53,7 @@ class OpenTrial:
             rank=request.rank,
             parent_id=request.parent_id,
             span_name="worker" if request.info.is_worker else "trial",
+            start_ns=start_ns,
         )
         if keeps_last_start:
             last_start.write(session.folder.parent, run.subject, run.info.params, before)

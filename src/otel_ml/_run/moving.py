@@ -18,7 +18,7 @@ def move(old: OpenTrial, request: TrialRequest, *, keeps_old: bool = False) -> O
     if requests.without_ports(targets) != targets:
         old.context.close()
     try:
-        new = OpenTrial(request)
+        new = OpenTrial(request, start_ns=None if keeps_old else old.run.start_ns)
     finally:
         threading.Thread(target=old.context.close, name="otel_ml-closing", daemon=True).start()
     new.run.thread_id = old.run.thread_id

@@ -22,6 +22,8 @@ _LIBRARIES = {
     "torch.utils.tensorboard.writer": "tensorboard.plugins.hparams.plugin_data_pb2",
     "tensorboardX.writer": "tensorboardX.proto.plugin_hparams_pb2",
 }
+# A Tune driver logs the results of all its trials, which are not its own.
+_TUNE_PREFIX = "ray/tune/"
 _HPARAMS_TAG = "_hparams_/session_start_info"
 
 
@@ -66,6 +68,8 @@ class _WriterLibrary:
 
     def _on_event(self, _: None, file: Any, /, event: Any, *args: Any, **kwargs: Any) -> None:
         for value in event.summary.value:
+            if value.tag.startswith(_TUNE_PREFIX):
+                continue
             if (number := _number_of(value)) is not None:
                 folder = _folders.get(file) or _folders.setdefault(file, _describe(file))
                 values = {_name(folder, value.tag): number}
