@@ -1,11 +1,13 @@
 """What `otel-ml run`, with everything on, adds to a PyTorch step of about 10 ms.
 
-Each step takes a batch from a DataLoader, trains a small network with AdamW, gives its loss to a
-SummaryWriter and prints it. Three processes run that loop: one under `otel-ml run`, and two bare,
-of which the second shows the noise. They take turns of 200 steps, in changing order, and the two
-that wait are suspended, so that no background work lands in another's turn. Times are wall times.
-Each of the sets of fresh processes gives the median ratio of its turns. It needs the environment
-that `make test-frameworks` makes. `--quick` runs two sets, and not seven.
+Each step takes a batch from a DataLoader and trains a small network with AdamW. In a second case it
+also gives its loss to a SummaryWriter and prints it.
+
+Three processes run that loop: one under `otel-ml run`, and two bare, of which the second shows the
+noise. They take turns of 200 steps, in changing order, and the two that wait are suspended, so that
+no background work lands in another's turn. Times are wall times. Each of the sets of fresh
+processes gives the median ratio of its turns. It needs the environment that `make test-frameworks`
+makes. `--quick` runs two sets, and not seven.
 """
 
 import itertools
@@ -31,7 +33,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 torch.set_num_threads(1)
 torch.manual_seed(0)
-rows, steps = int(sys.argv[1]), int(sys.argv[2])
+rows, steps, logs = map(int, sys.argv[1:])
 layers = [layer for _ in range(6) for layer in (torch.nn.Linear(256, 256), torch.nn.GELU())]
 model = torch.nn.Sequential(*layers)
 optimizer, writer = torch.optim.AdamW(model.parameters()), SummaryWriter()
@@ -44,16 +46,17 @@ while sys.stdin.readline():
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        writer.add_scalar("loss", loss.item(), step := step + 1)
-        print(f"step {step} loss {loss.item():.4f}", flush=True)
+        if logs:
+            writer.add_scalar("loss", loss.item(), step := step + 1)
+            print(f"step {step} loss {loss.item():.4f}", flush=True)
     print(os.getpid(), (time.perf_counter() - began) / steps, file=sys.stderr, flush=True)
 """
 
 
 class Job:
-    def __init__(self, folder, rows, *launcher):
+    def __init__(self, folder, rows, logs, *launcher):
         self.child = subprocess.Popen(
-            [*launcher, FRAMEWORKS, "job.py", str(rows), str(STEPS)],
+            [*launcher, FRAMEWORKS, "job.py", str(rows), str(STEPS), str(int(logs))],
             cwd=folder,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -80,17 +83,17 @@ class Job:
 def rows_for_step(folder):
     rows = 256
     for _ in range(3):
-        job = Job(folder, rows)
+        job = Job(folder, rows, False)
         rows = max(1, round(rows * STEP_S / job.turn()))
         job.end()
     return rows
 
 
-def one_set(folder, rows):
+def one_set(folder, rows, logs):
     jobs = {
-        "bare": Job(folder, rows),
-        "run": Job(folder, rows, FRAMEWORKS, "-m", "otel_ml", "run", "--"),
-        "bare again": Job(folder, rows),
+        "bare": Job(folder, rows, logs),
+        "run": Job(folder, rows, logs, FRAMEWORKS, "-m", "otel_ml", "run", "--"),
+        "bare again": Job(folder, rows, logs),
     }
     ours = [helper_of(jobs["run"].child.pid), psutil.Process(jobs["run"].child.pid)]
     cpu_before_s = sum(sum(one.cpu_times()[:2]) for one in ours)
@@ -111,17 +114,15 @@ def one_set(folder, rows):
     return statistics.median(seconds["bare"]), ratios["run"], ratios["bare again"], share, memory
 
 
-def main():
-    if not FRAMEWORKS.exists():
-        sys.exit("Run `make test-frameworks` first.")
+def measure(logs):
     with tempfile.TemporaryDirectory() as folder:
         pathlib.Path(folder, "job.py").write_text(JOB)
         rows = rows_for_step(folder)
-        results = [one_set(folder, rows) for _ in range(SETS)]
+        results = [one_set(folder, rows, logs) for _ in range(SETS)]
         archive = otel_ml.read(pathlib.Path(folder, "otel-ml-data"))
         expected = SETS * (ROUNDS + 1) * STEPS
-        assert len(archive.metrics("loss")) == len(archive.metrics("time/backward")) == expected
-        assert len(archive.logs()) > expected and len(archive.stacks())
+        assert len(archive.metrics("time/backward")) == expected and len(archive.stacks())
+        assert not logs or len(archive.metrics("loss")) == expected < len(archive.logs())
     step_s, run, control, share, memory = zip(*results, strict=True)
     print(f"A bare step takes {1000 * statistics.median(step_s):.1f} ms")
     for name, ratios in {"Under run": run, "A second bare process": control}.items():
@@ -129,6 +130,14 @@ def main():
         print(f"{name}: {statistics.median(ratios):.3f}x (sets from {spread})")
     share, memory = statistics.median(share), statistics.median(memory)
     print(f"The helper and `run` itself: {share:.1%} of a core, {memory / 1e6:.0f} MB")
+
+
+def main():
+    if not FRAMEWORKS.exists():
+        sys.exit("Run `make test-frameworks` first.")
+    for case, logs in {"Training only": False, "Logging and printing at each step": True}.items():
+        print(f"-- {case}", flush=True)
+        measure(logs)
 
 
 if __name__ == "__main__":

@@ -39,7 +39,8 @@ def record(until="hw.temperature", count=3):
 
 
 def sampler_threads():
-    return {thread.name for thread in threading.enumerate() if thread.name.endswith("-sampler")}
+    names = {thread.name for thread in threading.enumerate()}
+    return names & {"otel_ml-gpu-sampler", "otel_ml-host-sampler"}
 
 
 def test_the_h100_recording_reads_back_in_standard_units(monkeypatch, caplog):

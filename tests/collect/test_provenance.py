@@ -171,6 +171,8 @@ def test_a_git_that_hangs_is_ended_and_the_commit_kept(in_repository, monkeypatc
 def test_a_script_keeps_the_commit_that_it_loaded_and_a_notebook_looks_again(
     in_repository, monkeypatch
 ):
+    # A worker of pytest-xdist has no script.
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", os.path.abspath("x.py"), raising=False)
     otel_ml.init(trial="first").close()
     repositories.git(in_repository, "commit", "--allow-empty", "--message=Second")
     otel_ml.init(trial="script").close()

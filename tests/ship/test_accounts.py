@@ -119,8 +119,9 @@ def test_a_disk_or_quota_that_has_room_again_is_said_to(receiver, monkeypatch):
     monkeypatch.setattr("otel_ml._record.quota.LONGEST_WAIT_S", 0)
     receiver.otherwise = 401
     with otel_ml.init(max_disk_mb=0.1, send_to=receiver.url, **QUIET) as ctx:
-        report(ctx, range(3000))
-        ctx.flush(60)
+        for first in range(0, 3000, 1000):
+            report(ctx, range(first, first + 1000))
+            ctx.flush(60)
         receiver.otherwise = 200
         assert ctx.flush(60)
         report(ctx, [3000])

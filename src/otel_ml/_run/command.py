@@ -26,7 +26,7 @@ from otel_ml._run import invocation as posts
 from otel_ml._run import naming, programs, requests
 from otel_ml._run.invocation import Invocation, TrialNames, task_of_this_process
 from otel_ml._run.moving import move
-from otel_ml._run.signals import SignalRelay, exit_like
+from otel_ml._run.signals import PASSED_ON, SignalRelay, exit_like
 from otel_ml._run.standby import Standby
 
 LOOK_S = 0.05
@@ -49,6 +49,7 @@ def run(command: Sequence[str], arguments: Mapping[str, Any]) -> NoReturn:
         print(f"otel-ml: cannot run {command[0]!r}: {error.strerror}.", file=sys.stderr, flush=True)
         returncode = 127 if error.errno == errno.ENOENT else 126
     else:
+        relay.listen(PASSED_ON)
         returncode = _wait(child, relay, record)
     with contextlib.suppress(KeyboardInterrupt):
         relay.close()

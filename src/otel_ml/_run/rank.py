@@ -31,7 +31,7 @@ from otel_ml._run.signals import hidden_from_new_threads
 from otel_ml._run.standby import Standby
 
 # A rank that has reported this much no longer looks for a peer that calls `init`.
-SETTLED_AT_VALUES = 10_000
+SETTLED_AT_VALUES = 1000
 
 
 class AutomaticRank:
@@ -102,8 +102,10 @@ class AutomaticRank:
                 self._join(None)
             elif not framework_loops and (names := self._names_of_others()):
                 self._settle(names, None if self._trains else "candidate", follows=True)
-            reported = self._trial.session.writer.reported if self._trial else 0
-            return reported < SETTLED_AT_VALUES
+            if not (self._trains and self._trial):
+                return True
+            has_peers = self._trial.run.info.launch is not None
+            return has_peers and self._trial.session.writer.reported < SETTLED_AT_VALUES
 
     def _names_of_others(self) -> TrialNames | None:
         """Often only one rank calls `init`, and the process that started it never does."""

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NoReturn
 
 from otel_ml._helper.messages import is_ready
@@ -38,9 +38,11 @@ class SignalRelay:
         self._received: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._sent_to_all: list[tuple[int, float]] = []  # With when we learned of it.
         self._listener = _start_listener()
-        # One that is ignored, as under nohup, is to be ignored by the command too.
-        self._handled = [one for one in PASSED_ON if signal.getsignal(one) != signal.SIG_IGN]
-        for number in self._handled:
+        # One that is ignored, as under nohup, must still be so when the command starts.
+        self.listen([one for one in PASSED_ON if signal.getsignal(one) != signal.SIG_IGN])
+
+    def listen(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
             signal.signal(number, lambda number, _: self._received.put(number))
 
     def pass_on(self, child: "subprocess.Popen[bytes]") -> None:
@@ -58,7 +60,7 @@ class SignalRelay:
 
     def close(self) -> None:
         """From now on Ctrl-C and SIGTERM cut our own closing short, and others are ignored."""
-        for number in self._handled:
+        for number in PASSED_ON:
             stops = number in (signal.SIGINT, signal.SIGTERM)
             signal.signal(number, signal.default_int_handler if stops else signal.SIG_IGN)
         if self._listener:
