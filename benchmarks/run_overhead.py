@@ -4,16 +4,15 @@ Each step takes a batch from a DataLoader and trains a small network with AdamW.
 also gives its loss to a SummaryWriter and prints it.
 
 Three processes run that loop: one under `otel-ml run`, and two bare, of which the second shows the
-noise. They take turns of 200 steps, in changing order, and the two that wait are suspended, so that
-no background work lands in another's turn. Times are wall times. Each of the sets of fresh
-processes gives the median ratio of its turns. It needs the environment that `make test-frameworks`
-makes. `--quick` runs two sets, and not seven.
+noise. A shared machine's speed wanders by several percent within a second, so they take turns of
+ten steps, in changing order. Our threads go on between turns, so they wake as often in a turn as in
+a real job, with a third of the values to write. Each set of fresh processes gives the ratio of its
+total wall times. It needs the environment that `make test-frameworks` makes. `--quick` runs one
+set.
 """
 
 import itertools
-import os
 import pathlib
-import signal
 import statistics
 import subprocess
 import sys
@@ -25,10 +24,11 @@ import otel_ml
 from support.under_run import helper_of
 
 FRAMEWORKS = pathlib.Path(__file__).parent.parent / "build/frameworks/bin/python"
-SETS, ROUNDS, STEPS, STEP_S = 2 if "--quick" in sys.argv else 7, 6, 200, 0.010
+SETS, ROUNDS, STEPS, STEP_S = 1 if "--quick" in sys.argv else 4, 150, 10, 0.010
+WARM_UP = 30
 
 JOB = """
-import os, sys, time, torch
+import sys, time, torch
 from torch.utils.tensorboard import SummaryWriter
 
 torch.set_num_threads(1)
@@ -49,7 +49,7 @@ while sys.stdin.readline():
         if logs:
             writer.add_scalar("loss", loss.item(), step := step + 1)
             print(f"step {step} loss {loss.item():.4f}", flush=True)
-    print(os.getpid(), (time.perf_counter() - began) / steps, file=sys.stderr, flush=True)
+    print((time.perf_counter() - began) / steps, file=sys.stderr, flush=True)
 """
 
 
@@ -63,20 +63,14 @@ class Job:
             stderr=subprocess.PIPE,
             text=True,
         )
-        self.pid = None
-        self.turn()  # It warms up.
+        for _ in range(WARM_UP):
+            self.turn()
 
     def turn(self):
-        if self.pid:
-            os.kill(self.pid, signal.SIGCONT)
         print(file=self.child.stdin, flush=True)
-        pid, seconds = self.child.stderr.readline().split()
-        self.pid = int(pid)
-        os.kill(self.pid, signal.SIGSTOP)
-        return float(seconds)
+        return float(self.child.stderr.readline())
 
     def end(self):
-        os.kill(self.pid, signal.SIGCONT)
         self.child.communicate()
 
 
@@ -102,15 +96,11 @@ def one_set(folder, rows, logs):
         for name in order:
             seconds[name].append(jobs[name].turn())
     cpu_s = sum(sum(one.cpu_times()[:2]) for one in ours) - cpu_before_s
-    # Their idle work during the others' turns is counted too.
-    share = cpu_s / (sum(seconds["run"]) * STEPS)
+    share = cpu_s / (sum(map(sum, seconds.values())) * STEPS)
     memory = sum(one.memory_info().rss for one in ours)
     for job in jobs.values():
         job.end()
-    ratios = {
-        name: statistics.median(one / bare for one, bare in zip(own, seconds["bare"], strict=True))
-        for name, own in seconds.items()
-    }
+    ratios = {name: sum(own) / sum(seconds["bare"]) for name, own in seconds.items()}
     return statistics.median(seconds["bare"]), ratios["run"], ratios["bare again"], share, memory
 
 
@@ -120,14 +110,14 @@ def measure(logs):
         rows = rows_for_step(folder)
         results = [one_set(folder, rows, logs) for _ in range(SETS)]
         archive = otel_ml.read(pathlib.Path(folder, "otel-ml-data"))
-        expected = SETS * (ROUNDS + 1) * STEPS
+        expected = SETS * (ROUNDS + WARM_UP) * STEPS
         assert len(archive.metrics("time/backward")) == expected and len(archive.stacks())
         assert not logs or len(archive.metrics("loss")) == expected < len(archive.logs())
     step_s, run, control, share, memory = zip(*results, strict=True)
     print(f"A bare step takes {1000 * statistics.median(step_s):.1f} ms")
     for name, ratios in {"Under run": run, "A second bare process": control}.items():
         spread = f"{min(ratios):.3f} to {max(ratios):.3f}"
-        print(f"{name}: {statistics.median(ratios):.3f}x (sets from {spread})")
+        print(f"{name}: {statistics.mean(ratios):.3f}x (sets from {spread})")
     share, memory = statistics.median(share), statistics.median(memory)
     print(f"The helper and `run` itself: {share:.1%} of a core, {memory / 1e6:.0f} MB")
 

@@ -26,10 +26,10 @@ from otel_ml._run import invocation as posts
 from otel_ml._run import naming, programs, requests
 from otel_ml._run.invocation import Invocation, TrialNames, task_of_this_process
 from otel_ml._run.moving import move
-from otel_ml._run.signals import PASSED_ON, SignalRelay, exit_like
+from otel_ml._run.signals import SignalRelay, exit_like
 from otel_ml._run.standby import Standby
 
-LOOK_S = 0.05
+LOOK_S = 0.25
 # The command's own run samples the machine if no Python process has joined by then.
 ALONE_AFTER_S = 5.0
 # Beyond the ranks' own deadline, for the helper to learn how they ended.
@@ -49,7 +49,7 @@ def run(command: Sequence[str], arguments: Mapping[str, Any]) -> NoReturn:
         print(f"otel-ml: cannot run {command[0]!r}: {error.strerror}.", file=sys.stderr, flush=True)
         returncode = 127 if error.errno == errno.ENOENT else 126
     else:
-        relay.listen(PASSED_ON)
+        relay.listen_to_all()
         returncode = _wait(child, relay, record)
     with contextlib.suppress(KeyboardInterrupt):
         relay.close()
@@ -72,15 +72,13 @@ def _start(command: Sequence[str]) -> "subprocess.Popen[bytes]":
 def _wait(
     child: "subprocess.Popen[bytes]", relay: SignalRelay, record: "CommandRecord | None"
 ) -> int:
-    while True:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            returncode = child.wait(LOOK_S)
-            if record:
-                record.note_exit(child.pid, returncode)
-            return returncode
-        relay.pass_on(child)
+    while (returncode := child.poll()) is None:
+        relay.pass_on(child, LOOK_S)
         if record:
             record.follow_script()
+    if record:
+        record.note_exit(child.pid, returncode)
+    return returncode
 
 
 def _prepare(command: Sequence[str], arguments: Mapping[str, Any]) -> Invocation:

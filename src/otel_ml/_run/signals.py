@@ -39,14 +39,23 @@ class SignalRelay:
         self._sent_to_all: list[tuple[int, float]] = []  # With when we learned of it.
         self._listener = _start_listener()
         # One that is ignored, as under nohup, must still be so when the command starts.
-        self.listen([one for one in PASSED_ON if signal.getsignal(one) != signal.SIG_IGN])
+        self._listen([one for one in PASSED_ON if signal.getsignal(one) != signal.SIG_IGN])
 
-    def listen(self, numbers: Iterable[int]) -> None:
+    def listen_to_all(self) -> None:
+        """Once the command has started."""
+        self._listen([*PASSED_ON, *([signal.SIGCHLD] if os.name == "posix" else [])])
+
+    def _listen(self, numbers: Iterable[int]) -> None:
         for number in numbers:
             signal.signal(number, lambda number, _: self._received.put(number))
 
-    def pass_on(self, child: "subprocess.Popen[bytes]") -> None:
-        if not (numbers := [self._received.get() for _ in range(self._received.qsize())]):
+    def pass_on(self, child: "subprocess.Popen[bytes]", wait_s: float) -> None:
+        """Waits up to `wait_s` for a signal, such as the one that says that a child has ended."""
+        numbers = []
+        with contextlib.suppress(queue.Empty):
+            numbers.append(self._received.get(timeout=wait_s))
+        numbers += [self._received.get() for _ in range(self._received.qsize())]
+        if not (numbers := [number for number in numbers if number in PASSED_ON]):
             return
         time.sleep(SAME_SIGNAL_S)
         now = time.monotonic()
