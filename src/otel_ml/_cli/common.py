@@ -45,6 +45,9 @@ OptionalArchiveArgument = Annotated[
         help="A folder, or s3://bucket/prefix. Left out: $OTEL_ML_DIRECTORY, or otel-ml-data.",
     ),
 ]
+TrialArgument = Annotated[
+    str | None, typer.Argument(metavar="TRIAL", help="Left out: the trial that started last.")
+]
 ExperimentOption = Annotated[
     str | None, typer.Option("--experiment", "-e", metavar="NAME", help="Only this experiment.")
 ]

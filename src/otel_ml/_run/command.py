@@ -16,6 +16,7 @@ from otel_ml._api.request import TrialRequest, resolve
 from otel_ml._base import capture, settings
 from otel_ml._base.health import log
 from otel_ml._base.timing import Deadline
+from otel_ml._collect.provenance.command import RUN_COMMAND
 from otel_ml._destinations import registry
 from otel_ml._destinations.latest import LatestValues
 from otel_ml._helper import starting
@@ -112,7 +113,7 @@ def _prepare(command: Sequence[str], arguments: Mapping[str, Any]) -> Invocation
         helper_path=helper and str(helper.path),
     )
     if not is_disabled():
-        os.environ[posts.COMMAND_VARIABLE] = json.dumps(list(command))[:100_000]
+        os.environ[RUN_COMMAND] = json.dumps(list(command))[:100_000]
         os.environ.pop(programs.ANCESTOR_VARIABLE, None)
         invocation.export()
     return invocation

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from otel_ml._helper.messages import HelperFolder
 
 VARIABLE = "OTEL_ML_RUN"
-COMMAND_VARIABLE = "OTEL_ML_RUN_COMMAND"
 FAILURES_VARIABLE = "OTEL_ML_RUN_FAILURES"
 SITE = Path(__file__).with_name("site")
 

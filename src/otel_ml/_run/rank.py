@@ -27,7 +27,7 @@ from otel_ml._record.session import is_disabled
 from otel_ml._run import naming, programs, requests
 from otel_ml._run.invocation import CANDIDATE, TRAINING, Invocation, TrialNames
 from otel_ml._run.moving import move
-from otel_ml._run.signals import hidden_from_new_threads
+from otel_ml._run.signals import PASSED_ON, blocked
 from otel_ml._run.standby import Standby
 
 # A rank that has reported this much no longer looks for a peer that calls `init`.
@@ -185,7 +185,8 @@ class AutomaticRank:
         if self._standby:
             self._standby.stop()
         programs.mark_descendants()
-        with hidden_from_new_threads():
+        # A script that blocks a signal, to wait for it, must not be killed through our threads.
+        with blocked(PASSED_ON):
             trial = self._open(names, role, follows=follows)
             is_placed = trial.run.info.launch is not None
             self._standby = Standby(

@@ -94,23 +94,19 @@ class SignalRelay:
 def _start_listener() -> "subprocess.Popen[bytes] | None":
     if os.name != "posix":
         return None
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [*PASSED_ON, signal.SIGIO])
-    try:
-        command, pipe = [sys.executable, "-I", "-S", "-c", _LISTENER], subprocess.PIPE
+    command, pipe = [sys.executable, "-I", "-S", "-c", _LISTENER], subprocess.PIPE
+    with contextlib.suppress(OSError), blocked([*PASSED_ON, signal.SIGIO]):
         return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
-    except OSError:
-        return None
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    return None
 
 
 @contextlib.contextmanager
-def hidden_from_new_threads() -> Iterator[None]:
-    """A script that blocks a signal, to wait for it, must not be killed through our threads."""
+def blocked(numbers: Iterable[int]) -> Iterator[None]:
+    """They stay blocked in the threads and processes that are started meanwhile."""
     if os.name != "posix":
         yield
         return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     try:
         yield
     finally:

@@ -9,10 +9,7 @@ from otel_ml._cli import common
 
 def command(
     archive: common.OptionalArchiveArgument = None,
-    trial: Annotated[
-        str | None,
-        typer.Argument(metavar="TRIAL", help="Left out: the trial that started last."),
-    ] = None,
+    trial: common.TrialArgument = None,
     experiment: common.ExperimentOption = None,
     rank: Annotated[
         int | None, typer.Option("--rank", metavar="N", min=0, help="Only this rank.")

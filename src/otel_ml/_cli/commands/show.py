@@ -11,10 +11,7 @@ from otel_ml._cli import common, metric_names, render
 
 def command(
     archive: common.OptionalArchiveArgument = None,
-    trial: Annotated[
-        str | None,
-        typer.Argument(metavar="TRIAL", help="Left out: the trial that started last."),
-    ] = None,
+    trial: common.TrialArgument = None,
     experiment: common.ExperimentOption = None,
     metric: metric_names.MetricOption = None,
     diff: Annotated[

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from otel_ml._hooks import imports
+from otel_ml._hooks.tracebacks import drop_own_frame
 
 
 class TrackerHooks:
@@ -59,8 +60,7 @@ def _replace(
         try:
             result = original(*args, **kwargs)
         except BaseException as error:
-            # From Python 3.11 on, this keeps our frame out of the traceback that the job prints.
-            error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+            drop_own_frame(error)
             raise
         finally:
             if leave:
