@@ -47,7 +47,10 @@ def test_what_is_archived_makes_room_on_the_worker_and_on_the_driver(driver, rec
 
 def relay_a_workers_journal(session):
     with otel_ml.init("e", "t", directory="node", sample_interval_s=0, close_timeout_s=120) as ctx:
-        report(ctx, range(5000))
+        # Room is checked before each batch, so two large ones would both get in.
+        for first in range(0, 5000, 1000):
+            report(ctx, range(first, first + 1000))
+            ctx.flush(60)
     relay = Relay(session)
     (files,) = find_journals(pathlib.Path("node")).values()
     for file in files:
