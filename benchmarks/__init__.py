@@ -1,1 +1,1 @@
-"""Benchmarks. Each prints ratios taken in one run; `docs/performance.md` has the figures."""
+"""Benchmarks. Each prints ratios taken in one run. See `docs/reference/performance.md`."""

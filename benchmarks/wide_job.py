@@ -49,7 +49,7 @@ def rank_main(rank, ranks, steps, folder, url, together):
 
     local = rank % RANKS_PER_NODE
     node = range(rank - local, rank - local + RANKS_PER_NODE)
-    # Without energy and NVLink, which CloudWatch is not sent and docs/sizing.md adds apart.
+    # Without energy and NVLink, which CloudWatch is not sent and sizing.md adds apart.
     lacking = {"energy_mj": fake_nvml.error("NotSupported"), "nvlinks": []}
     gpus = [
         fake_nvml.gpu(number, rows=[row | lacking for row in fake_nvml.recording()])

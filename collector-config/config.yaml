@@ -2,7 +2,7 @@
 #
 #   AWS_REGION=us-east-1 OTELCOL_S3_BUCKET=my-bucket otelcol-contrib --config config.yaml
 #
-# docs/collector.md lists the variables. There is no `batch` processor, because it acknowledges
+# docs/destinations/collector.md lists the variables. There is no `batch` processor, because it acknowledges
 # from memory: batches are made after the queues, which are on disk.
 
 extensions:

@@ -9,7 +9,7 @@ import otel_ml
 from support import ROOT, cli, python_blocks
 from support.aws import aws  # noqa: F401
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # These need Ray or the frameworks, and are run by the tests in their own folders.
 RUN_ELSEWHERE = {"layers.md", "ray.md", "frameworks.md", "trackers.md"}
 WITH_PYTHON = [p for p in PAGES if "```python" in p.read_text() and p.name not in RUN_ELSEWHERE]
@@ -44,7 +44,7 @@ def test_a_pages_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [p.name for p in PAGES[1:] if f"docs/{p.name}" not in PAGES[0].read_text()] == []
+    assert [p.name for p in PAGES[1:] if str(p.relative_to(ROOT)) not in PAGES[0].read_text()] == []
 
 
 def test_the_first_example_learns():

@@ -18,7 +18,7 @@ RBAC = "/apis/rbac.authorization.k8s.io/v1/namespaces/ml"
 def server(tmp_path_factory):
     with kubernetes_api.running(tmp_path_factory.mktemp("kubernetes")) as server:
         server.create("/api/v1/namespaces", "Namespace", "ml")
-        # The role that docs/cluster.md asks for.
+        # The role that docs/guides/cluster.md asks for.
         rule = {"apiGroups": ["ray.io"], "resources": ["rayclusters"], "verbs": ["delete"]}
         server.create(f"{RBAC}/roles", "Role", "deleter", rules=[rule])
         binding = {"roleRef": {"kind": "Role", "name": "deleter"}}

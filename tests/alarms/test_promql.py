@@ -206,7 +206,7 @@ def in_cloudwatch():
 
 
 def test_the_founding_rule_is_the_one_in_the_docs():
-    assert f"when = '{FOUNDING}'\nfor_s = 120" in (ROOT / "docs" / "alarms.md").read_text()
+    assert f"when = '{FOUNDING}'\nfor_s = 120" in (ROOT / "docs/guides/alarms.md").read_text()
 
 
 @pytest.mark.timeout(900)

@@ -138,7 +138,7 @@ def test_what_a_sandbox_hides_is_absent_and_the_rest_is_kept(start, monkeypatch,
 
 
 def test_the_manual_lists_every_sample():
-    manual = (ROOT / "docs" / "samples.md").read_text()
+    manual = (ROOT / "docs/reference/samples.md").read_text()
 
     assert [
         name for name in INSTRUMENTS if f"`{name}`" not in manual and "cluster." not in name

@@ -91,7 +91,7 @@ def test_fifty_trials_make_the_documented_series_and_then_leave(start, monkeypat
             for trial in trials:
                 trial.report({f"m{index}": step for index in range(10)})
         assert ctx.flush(90)
-        # docs/prometheus.md: (metrics + 4) for each trial and rank, and 1 for each writer.
+        # prometheus.md: (metrics + 4) for each trial and rank, and 1 for each writer.
         assert len(scrape(page)) == 50 * (10 + 4) + 1
 
         for trial in trials[1:]:

@@ -132,7 +132,7 @@ def test_awsemf_is_given_only_the_series_that_it_declares(tmp_path, aws, cloudwa
 
 
 def test_amp_and_a_token_go_together_as_the_manual_says(tmp_path, certificate):
-    [flag] = re.findall(r"'(--set=.*)'", (ROOT / "docs" / "collector.md").read_text())
+    [flag] = re.findall(r"'(--set=.*)'", (ROOT / "docs/destinations/collector.md").read_text())
     settings = {"OTELCOL_TOKEN": "s3cret", "OTELCOL_AMP_ENDPOINT": "http://127.0.0.1:1"}
     collector = Collector(tmp_path, overlays=["amp", "token-tls"], **settings, **certificate)
     collector.command.append(flag)
@@ -175,7 +175,7 @@ def test_cloudwatchs_address_follows_the_region(tmp_path):
 
 def test_the_manual_lists_every_variable():
     configs = "".join(path.read_text() for path in CONFIGS.rglob("*.yaml"))
-    manual = (ROOT / "docs" / "collector.md").read_text()
+    manual = (ROOT / "docs/destinations/collector.md").read_text()
 
     assert set(re.findall(r"OTELCOL_\w+", configs)) == set(re.findall(r"OTELCOL_\w+", manual))
 

@@ -127,7 +127,7 @@ def test_a_large_page_is_valid_and_has_the_documented_series(page, monkeypatch):
 
 
 def test_the_manuals_queries_answer(page, tmp_path, monkeypatch):
-    manual = (ROOT / "docs" / "prometheus.md").read_text()
+    manual = (ROOT / "docs/destinations/prometheus.md").read_text()
     table = manual.partition("| Question | PromQL |")[2].partition("\n\n")[0]
     queries = re.findall(r"`(.+)`", table)
     fake_nvml.install(monkeypatch, [fake_nvml.gpu(0)])

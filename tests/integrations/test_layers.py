@@ -379,7 +379,7 @@ with otel_ml.init(strict=True) as ctx:
 
 
 def test_the_pages_example_says_what_the_page_does(capsys):
-    page = ROOT / "docs/layers.md"
+    page = ROOT / "docs/guides/layers.md"
     exec("\n".join(python_blocks(page)), {})
 
     (finding,) = [one for one in frameworks.table("findings") if one["kind"] == "diverged"]

@@ -10,7 +10,7 @@ from support import ROOT, frameworks, python_blocks
 from support.jobs import huggingface_job, lightning_job
 
 LIGHTNING, TRANSFORMERS, KERAS, WITH_CONTEXT, REPORT_TO, LOG_WITH = python_blocks(
-    ROOT / "docs/frameworks.md"
+    ROOT / "docs/guides/frameworks.md"
 )
 
 

@@ -59,7 +59,7 @@ def test_two_ranks_that_are_killed_anywhere_both_restore_one_whole_checkpoint(
 
 @pytest.mark.soak
 def test_the_example_in_the_docs_resumes_on_another_number_of_ranks(tmp_path):
-    page = (ROOT / "docs/checkpoints.md").read_text()
+    page = (ROOT / "docs/guides/checkpoints.md").read_text()
     example = page.split("<!-- not run -->\n```python\n")[1].partition("```")[0]
     (tmp_path / "train.py").write_text(example)
     (tmp_path / "more.py").write_text(example.replace("range(first, 3)", "range(first, 4)"))

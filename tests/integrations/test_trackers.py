@@ -579,7 +579,7 @@ def test_copies_survive_a_kill_and_a_hook_that_does_not_fit_is_left_out(script, 
 
 
 def test_the_example_of_the_page():
-    (example,) = python_blocks(ROOT / "docs/trackers.md")
+    (example,) = python_blocks(ROOT / "docs/guides/trackers.md")
     exec(example, {})
 
     assert ours() == in_wandb()

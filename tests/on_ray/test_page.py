@@ -9,7 +9,7 @@ train_on, evaluate = lambda batch: batch, lambda: 0.9
 
 
 def test_the_examples_of_the_ray_page_run(driver, tmp_path):
-    sweep, train, pretrain = python_blocks(ROOT / "docs/ray.md")
+    sweep, train, pretrain = python_blocks(ROOT / "docs/guides/ray.md")
     source = "\n".join([USERS_OWN, train, sweep.replace("/mnt/results", str(tmp_path)), pretrain])
 
     def run():

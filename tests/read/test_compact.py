@@ -147,7 +147,9 @@ def test_the_files_are_plain_parquet_sorted_by_name_and_step():
 def test_the_duckdb_and_athena_lines_of_the_docs_fit_the_files():
     train()
     compact()
-    duck, athena = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/parts.md").read_text(), re.DOTALL)
+    duck, athena = re.findall(
+        r"```sql\n(.*?)```", (ROOT / "docs/reference/parts.md").read_text(), re.DOTALL
+    )
 
     assert duckdb.sql(duck).fetchall() == [("t", step, step + 0.25) for step in range(50)]
     types = {"string": "string", "int64": "bigint", "double": "double"}

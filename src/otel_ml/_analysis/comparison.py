@@ -1,4 +1,4 @@
-"""Two trials side by side, as plain data. `docs/diff.md` describes it."""
+"""Two trials side by side, as plain data. `docs/guides/diff.md` describes it."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Which parameters changed a sweep's result. `docs/ui-sweep.md` gives the rules.
+"""Which parameters changed a sweep's result. `docs/guides/ui-sweep.md` gives the rules.
 
 Where trials differ in one parameter only, as in a grid, those are compared. Elsewhere parameters
 are added to a model of the results' ranks one at a time, and one is named only if no other could

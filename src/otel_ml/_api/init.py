@@ -42,7 +42,8 @@ def init(
 ) -> MetricsContext:
     """Start a trial, or a new attempt of it. Raises ConfigError; afterwards nothing is raised.
 
-    An argument that is left out is read from OTEL_ML_<ARGUMENT>. `docs/reference.md` has each
+    An argument that is left out is read from OTEL_ML_<ARGUMENT>. `docs/reference/recording.md` has
+    each
     one's meaning and default. The context closes at the end of `with`, or else at exit.
     """
     arguments = dict(locals())

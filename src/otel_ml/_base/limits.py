@@ -1,4 +1,4 @@
-"""Bounds on what users hand us. `docs/reference.md` lists them."""
+"""Bounds on what users hand us. `docs/reference/recording.md` lists them."""
 
 NAME_CHARS = 1_024
 KEYS_PER_REPORT = 50_000

@@ -1,1 +1,1 @@
-"""Checkpoints that count only once they are safe. `docs/checkpoints.md` has the protocol."""
+"""Checkpoints that count only once they are safe. `docs/guides/checkpoints.md` has the protocol."""

@@ -1,6 +1,6 @@
 """What made a run. Each part is an event of its own, as some take longer to find than others.
 
-`docs/provenance.md` describes their bodies.
+`docs/reference/provenance.md` describes their bodies.
 """
 
 from collections.abc import Mapping

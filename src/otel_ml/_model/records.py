@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-# Names of events. `docs/format.md` describes their bodies.
+# Names of events. `docs/internals/format.md` describes their bodies.
 HEALTH = "otel_ml.health"
 ALARM_FIRING = "otel_ml.alarm.firing"
 ALARM_CLEARED = "otel_ml.alarm.cleared"

@@ -19,7 +19,7 @@ def _stored(kind: Any, default: Any = None, *, key: str | None = None) -> Any:
 
 @dataclass(frozen=True, slots=True)
 class RunInfo:
-    """`docs/format.md` lists the stored keys. Any of them may be missing."""
+    """`docs/internals/format.md` lists the stored keys. Any of them may be missing."""
 
     params: Mapping[str, Any] = _stored(Mapping, dict)
     attributes: Mapping[str, Any] = _stored(Mapping, dict)

@@ -31,7 +31,7 @@ _calls = trainer_calls(Trainer)
 class OtelMLCallback(TrainerCallback):  # type: ignore[misc]
     """Records a Trainer's work. Takes a context, or `otel_ml.init`'s arguments.
 
-    Give it to every rank. `docs/frameworks.md` says what is recorded.
+    Give it to every rank. `docs/guides/frameworks.md` says what is recorded.
     """
 
     def __init__(self, ctx: "otel_ml.MetricsContext | None" = None, **options: Any) -> None:

@@ -21,7 +21,7 @@ _calls = model_calls(keras.Model)
 class OtelMLCallback(keras.callbacks.Callback):  # type: ignore[misc]
     """Records `fit` and `evaluate`. Takes a context, or `otel_ml.init`'s arguments.
 
-    Give it to every rank. `docs/frameworks.md` says what is recorded.
+    Give it to every rank. `docs/guides/frameworks.md` says what is recorded.
     """
 
     # Lets Keras read each batch's results, and call `on_train_batch_end`, on a pool of threads and

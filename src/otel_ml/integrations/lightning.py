@@ -42,7 +42,7 @@ _is_traced = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", la
 class OtelMLCallback(Callback):  # type: ignore[misc]
     """Records a Trainer's work, beside its loggers. Takes a context, or `otel_ml.init`'s arguments.
 
-    Give it to every rank. `docs/frameworks.md` says what is recorded.
+    Give it to every rank. `docs/guides/frameworks.md` says what is recorded.
     """
 
     def __init__(self, ctx: "otel_ml.MetricsContext | None" = None, **options: Any) -> None:

@@ -1,4 +1,4 @@
-"""The tree of a condition. `parser.py` builds it, and `docs/alarms.md` gives its meaning."""
+"""The tree of a condition. `parser.py` builds it, and `docs/guides/alarms.md` gives its meaning."""
 
 import json
 from collections.abc import Iterator

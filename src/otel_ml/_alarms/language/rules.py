@@ -42,7 +42,7 @@ class Alarm:
     """Fires once `when` has held for `for_s` seconds, and then does each of `then` once.
 
     With `dry_run` it only records what it would do. `timeout_s` limits each action. Raises
-    ConfigError. `docs/alarms.md` describes the conditions and the actions.
+    ConfigError. `docs/guides/alarms.md` describes the conditions and the actions.
     """
 
     name: str

@@ -1,1 +1,1 @@
-"""Parts as Parquet files, in an archive or in the cache. `docs/format.md` describes them."""
+"""Parts as Parquet files, in an archive or in the cache. See `docs/internals/format.md`."""

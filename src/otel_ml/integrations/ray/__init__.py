@@ -1,4 +1,4 @@
-"""Ray Tune, Ray Train and the cluster they run on. See `docs/ray.md`."""
+"""Ray Tune, Ray Train and the cluster they run on. See `docs/guides/ray.md`."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

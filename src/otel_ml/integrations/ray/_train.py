@@ -31,7 +31,7 @@ class TrainCallback(*internals.train_hooks()):  # type: ignore[misc]
     """Records a Train run as one trial: each rank's reports, failures, checkpoints and the cluster.
 
     Takes the arguments of TuneCallback, and `trial`. Made inside a Tune trial that is being
-    recorded, it joins the run's workers to that trial instead. See `docs/ray.md`.
+    recorded, it joins the run's workers to that trial instead. See `docs/guides/ray.md`.
     """
 
     def __init__(

@@ -25,7 +25,7 @@ class TuneCallback(tune.Callback):  # type: ignore[misc]
     """Records a Tune experiment: results, attempts, checkpoints, nodes and the cluster.
 
     Raises ConfigError when it is made, or for alarms before the first trial; nothing afterwards.
-    An argument that is left out is read from OTEL_ML_<ARGUMENT>. See `docs/ray.md`.
+    An argument that is left out is read from OTEL_ML_<ARGUMENT>. See `docs/guides/ray.md`.
     """
 
     def __init__(
