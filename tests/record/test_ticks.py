@@ -1,11 +1,13 @@
 """With no flush, a report is on the disk after the recorder's next tick."""
 
+import itertools
 import queue
 
 import pytest
 
 import otel_ml
 from otel_ml._record import recorder
+from otel_ml._record.ticks import TickTimes
 from support import wait_for
 
 
@@ -30,8 +32,40 @@ def test_a_report_reaches_the_disk_in_the_first_tick_that_begins_after_it(monkey
             assert on_disk == due
 
 
-def test_two_ticks_fit_in_the_quarter_second_that_a_kill_may_lose():
-    assert 2 * recorder.TICK_S <= 0.25
+def play(ticks):
+    """Each tick is its delay and its length. Gives when each began and ended."""
+    times, played = TickTimes(0.0), [(0.0, 0.0)]
+    for late_s, took_s in ticks:
+        began_s = times.due_s + late_s
+        played.append((began_s, began_s + took_s))
+        times.note_tick(*played[-1])
+    return played
+
+
+QUICK = [(0, 0.001)] * 100
+
+
+@pytest.mark.parametrize(
+    "ticks",
+    [
+        [(0, 0.12)] * 50,
+        [(0.06, 0.06)] * 50,
+        [*QUICK, (0.03, 0.039), *QUICK],
+        [*QUICK, (0, 0.03), *[(0, 0.12), *QUICK[:3]] * 20],
+        [*QUICK, (0.03, 0.001), (0.12, 0.001)],
+    ],
+    ids=["all long", "all late", "one surprise", "a burst begins", "the machine gets busy"],
+)
+def test_no_report_waits_for_the_disk_longer_than_the_quarter_second_that_a_kill_may_lose(ticks):
+    waits = [ended - began for (began, _), (_, ended) in itertools.pairwise(play(ticks))]
+
+    assert max(waits) <= 0.25
+
+
+def test_ticks_grow_rarer_while_they_are_quick():
+    began = [began for began, _ in play(QUICK)]
+
+    assert (began[1] - began[0], began[-1] - began[-2]) == pytest.approx((0.125, 0.18))
 
 
 def test_timers_are_written_although_nothing_is_reported(column):

@@ -91,9 +91,10 @@ class MetricsContext:
         run, inbox = self._run, self._inbox
         if type(values) is dict and (group is None or type(group) is str):
             copy = values.copy()
+            usual = float  # A local name is quicker to look up.
             # A plain loop is quicker here than any of the built-ins that would say the same.
             for value in copy.values():
-                if type(value) is not float and type(value) not in READY:
+                if type(value) is not usual and type(value) not in READY:
                     break
             else:
                 count, steps = len(copy), run.steps

@@ -43,8 +43,7 @@ def init(
     """Start a trial, or a new attempt of it. Raises ConfigError; afterwards nothing is raised.
 
     An argument that is left out is read from OTEL_ML_<ARGUMENT>. `docs/reference/recording.md` has
-    each
-    one's meaning and default. The context closes at the end of `with`, or else at exit.
+    each one's meaning and default. The context closes at the end of `with`, or else at exit.
     """
     arguments = dict(locals())
     if under_run and not ray_worker.is_worker():

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import logging
-from collections.abc import Iterator
 
 from otel_ml._base.secrets import scrub
 from otel_ml._base.text import safe
@@ -86,18 +85,32 @@ class Health:
 
     def announce(self) -> None:
         """Log the warnings noted so far. Logging locks and writes: keep it off the hot path."""
-        with contextlib.suppress(IndexError):
-            while True:
+        while self._unlogged:
+            with contextlib.suppress(IndexError):  # Another thread took the last one.
                 log.warning("otel_ml: %s", self._unlogged.popleft())
 
-    @contextlib.contextmanager
-    def guard(self, stage: str) -> Iterator[None]:
+    def guard(self, stage: str) -> "_Guard":
         """Turn an exception that nobody expected into a failure, logged with its traceback."""
-        try:
-            yield
-        except Exception as error:
-            self.note_bug(stage, error)
+        return _Guard(self, stage)
 
     def note_bug(self, stage: str, error: Exception) -> None:
         kind = type(error).__name__
         self.fail(f"{stage}:{kind}", f"{stage} failed: {kind}: {error}", bug=error)
+
+
+class _Guard:
+    """A class, since the recorder enters many at each tick, and a generator costs far more."""
+
+    __slots__ = ("_health", "_stage")
+
+    def __init__(self, health: Health, stage: str) -> None:
+        self._health, self._stage = health, stage
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        self._health.note_bug(self._stage, error)
+        return True

@@ -18,7 +18,7 @@ from otel_ml._record.intake import Intake
 
 BLOCK_REPORTS = 1024
 BLOCK_VALUES = 8192
-SLICE_REPORTS = 128
+SLICE_REPORTS = 256
 
 
 class Gatherer:
@@ -56,8 +56,10 @@ class Gatherer:
 
     def gather_copies(self, until_s: float) -> None:
         """Take the copies that are due. All that was reported by `until_s` has been gathered."""
-        with self._lock, self._health.guard("Recording"):
-            self._take_copies(lambda copy: copy.due_s <= until_s)
+        with self._lock:
+            if self._inbox.copies:
+                with self._health.guard("Recording"):
+                    self._take_copies(lambda copy: copy.due_s <= until_s)
 
     def next_record(self) -> Record | None:
         """For one thread only."""
@@ -96,8 +98,9 @@ class Gatherer:
         return count
 
     def _take_reports(self, reports: list[Report]) -> None:
-        self._builder.extend(reports)
-        reports.clear()
+        if reports:
+            self._builder.extend(reports)
+            reports.clear()
 
     def _take_record(self, item: Record | QueuedUpdate) -> None:
         self._free(RECORD_WEIGHT)

@@ -74,15 +74,21 @@ def new_origin(experiment: str, writer: str | None = None) -> Origin:
     return Origin(experiment, writer, resource[wire.HOST], resource)
 
 
+class _UnsharedLog(LogRecord):
+    def __copy__(self) -> "_UnsharedLog":
+        """A processor copies each record for the sake of other processors, and ours has none."""
+        return self
+
+
 class LogMaker:
     """Gives OTel's log record for a numbered record of one writer."""
 
     def __init__(self, origin: Origin, trace_id: Callable[[], str | None]) -> None:
         self.resource, self._trace_id = Resource(origin.resource), trace_id
 
-    def __call__(self, record: Record) -> ReadWriteLogRecord:
+    def __call__(self, record: Record) -> LogRecord:
         subject = record.subject
-        log = LogRecord(
+        return _UnsharedLog(
             timestamp=record.time_ns,
             observed_timestamp=record.time_ns,
             context=_context_of(self._trace_id(), subject.run) if subject else NO_TRACE,
@@ -90,7 +96,10 @@ class LogMaker:
             attributes=_attributes_of(record),
             event_name=kinds.event_name_of(record),
         )
-        return ReadWriteLogRecord(log, self.resource, _SCOPE, _NO_LIMITS)
+
+    def readable(self, record: Record) -> ReadableLogRecord:
+        """As a processor would hand it to an exporter."""
+        return ReadableLogRecord(self(record), self.resource, _SCOPE)
 
 
 def _attributes_of(record: Record) -> dict[str, Any]:
@@ -118,6 +127,8 @@ class Pipeline:
         trace_id: Callable[[], str | None] = lambda: None,
     ) -> None:
         self.seq, self._make_log = seq, LogMaker(origin, trace_id)
+        # The processor takes each log out at once. A new one would check our attributes again.
+        self._carrier = ReadWriteLogRecord(LogRecord(), self._make_log.resource, _SCOPE, _NO_LIMITS)
         self._sink = _Sink(journal, health)
         self._logs = BatchLogRecordProcessor(_LogExporter(self._sink), **_BATCHING)
         self._spans = BatchSpanProcessor(_SpanExporter(self._sink), **_BATCHING)
@@ -151,7 +162,8 @@ class Pipeline:
             self._spans.on_end(self._span(kind.encode(record), _attributes_of(record)))
             self._has_spans = True
         else:
-            self._logs.on_emit(self._make_log(record))
+            self._carrier.log_record = self._make_log(record)
+            self._logs.on_emit(self._carrier)
 
     def flush(self) -> None:
         if self._work:

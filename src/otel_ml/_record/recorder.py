@@ -14,10 +14,9 @@ from otel_ml._record import pool_worker
 from otel_ml._record.gatherer import Gatherer
 from otel_ml._record.journal import Journal
 from otel_ml._record.pipeline import Pipeline
+from otel_ml._record.ticks import TickTimes
 from otel_ml._record.writer import Writer
 
-# Each tick starts with cold caches. Half of the 250 ms that a kill may lose is left for the work.
-TICK_S = 0.125
 # Against a loop of pure Python, each pause costs the recorder 5 ms. Once a tick has taken this
 # long it stops pausing, or a burst would outrun it and a kill would lose more than promised.
 POLITE_S = 0.04
@@ -73,11 +72,11 @@ class Recorder:
         self._wake.set()
 
     def _run(self) -> None:
-        due, last = time.monotonic() + TICK_S, False
+        times, last = TickTimes(time.monotonic()), False
         while not last:
-            self._wake.wait(max(0.0, due - time.monotonic()))
+            self._wake.wait(max(0.0, times.due_s - time.monotonic()))
             self._wake.clear()
-            due, last = time.monotonic() + TICK_S, self._stopping.is_set()
+            began_s, last = time.monotonic(), self._stopping.is_set()
             flushes = [self._flushes.popleft() for _ in range(len(self._flushes))]
             entered, sync = self._inbox.entered, last or any(sync for _, sync in flushes)
             with self._health.guard("Recording"):
@@ -85,6 +84,7 @@ class Recorder:
             self._recorded = -1 if self._inbox.copies else entered
             for done, _ in flushes:
                 done.set()
+            times.note_tick(began_s, time.monotonic())
         with self._health.guard("Closing the journal"):
             if stuck := sum(len(report[4]) for report in self._inbox.on_device):
                 self._health.drop("device_behind", stuck)
