@@ -38,10 +38,10 @@ $(BIN)/python:
 	$(INSTALL) --editable ".[dev]"
 	touch $@ .venv/plain
 
-# The peer has an environment of its own, so that its pins do not become ours.
+# The peers have an environment of their own, so that their pins do not become ours.
 build/peers/ready:
 	$(PYTHON) -m venv build/peers
-	build/peers/bin/python -m pip install --quiet trackio==0.47.* numpy psutil
+	build/peers/bin/python -m pip install --quiet trackio==0.47.* wandb==0.32.* mlflow==3.18.* numpy psutil
 	touch $@
 
 include $(wildcard make/*.mk)

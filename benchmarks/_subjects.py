@@ -1,9 +1,11 @@
 """The loggers under test, and the jobs that a fresh process runs on one of them.
 
-This file also runs in trackio's environment, so it imports only what each logger needs.
+This file also runs in the peers' environment, so it imports only what each logger needs.
 """
 
 import collections
+import contextlib
+import importlib
 import itertools
 import json
 import os
@@ -14,7 +16,11 @@ import subprocess
 import sys
 import time
 
+import psutil
+
 PEER_PYTHON = pathlib.Path(__file__).parents[1] / "build/peers/bin/python"
+PEERS = ("trackio", "wandb", "mlflow")
+BARE_STEPS = 1500  # Before the logger opens, and again after it has closed.
 NAMES = [f"train/m{number}" for number in range(10)]
 RULES = (
     "nonfinite()",
@@ -27,8 +33,9 @@ RULES = (
 
 def run(logger, job, folder, **arguments):
     """Run a job in a fresh process, and return what it measured."""
-    python = PEER_PYTHON if logger == "trackio" else sys.executable
+    python = PEER_PYTHON if logger in PEERS else sys.executable
     env = {**os.environ, "OPENBLAS_NUM_THREADS": "1", "OTEL_ML_CACHE_DIR": f"{folder}-cache"}
+    env["TRACKIO_DIR"] = str(folder)
     command = [python, "-I", __file__, json.dumps([logger, job, str(folder), arguments])]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     if done.returncode:
@@ -54,11 +61,40 @@ def otel_ml(folder, send_to=(), alarms=False):
 
 
 def trackio(folder):
-    os.environ["TRACKIO_DIR"] = folder
     import trackio
 
     trackio.init(project="bench", name="t")
     return lambda values, step: trackio.log(values, step=step), trackio.finish
+
+
+def wandb(folder):
+    import wandb
+
+    os.makedirs(folder)
+    run = wandb.init(project="bench", mode="offline", dir=folder)
+
+    def close():
+        run.finish()
+        wandb.teardown()
+
+    return lambda values, step: run.log(values, step=step, commit=True), close
+
+
+def mlflow(folder):
+    """In its quickest mode: off the thread, with a second's reports in each write."""
+    os.environ["MLFLOW_ASYNC_LOGGING_BUFFERING_SECONDS"] = "1"
+    import mlflow
+
+    os.makedirs(folder)
+    os.chdir(folder)
+    mlflow.set_tracking_uri(f"sqlite:///{folder}/mlflow.db")
+    mlflow.start_run()
+
+    def close():
+        mlflow.flush_async_logging()
+        mlflow.end_run()
+
+    return lambda values, step: mlflow.log_metrics(values, step=step, synchronous=False), close
 
 
 def stock_otel(folder, url):
@@ -79,17 +115,64 @@ def reports():
     return enumerate(itertools.cycle(rows))
 
 
+class OtherProcesses:
+    """Those that the logger started. Our helper is no child: it has our id as an argument."""
+
+    def __init__(self):
+        me = psutil.Process()
+        self._tops = me.children()
+        for one in psutil.process_iter(["cmdline"]):
+            words = one.info["cmdline"] or []
+            if str(me.pid) in words and any("otel_ml._helper" in word for word in words):
+                self._tops.append(one)
+
+    def _ask_each(self, ask):
+        total = 0
+        for top in self._tops:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                total += sum(map(ask, [top, *top.children(recursive=True)]))
+        return total
+
+    def cpu_s(self):
+        """With that of the children which have ended."""
+        return self._ask_each(lambda one: sum(one.cpu_times()[:4])) + sum(os.times()[2:4])
+
+    def memory_mb(self):
+        return self._ask_each(lambda one: one.memory_info().rss) / 1e6
+
+    def wait_until_started(self):
+        """Returns the CPU time that starting took them."""
+        before, now = -1, self.cpu_s()
+        while now - before > 0.025:
+            time.sleep(0.5)
+            before, now = now, self.cpu_s()
+        return now
+
+
 def burst(logger, folder, steps, **options):
     workload, took = itertools.islice(reports(), steps), []
+    began = time.perf_counter()
+    if logger.__name__ in ("otel_ml", *PEERS):
+        importlib.import_module(logger.__name__)
+    imported = time.perf_counter()
     report, close = logger(folder, **options)
+    opened = time.perf_counter()
+    others = OtherProcesses()
+    others_start_s = others.wait_until_started()
     cpu = time.process_time()
     for step, values in workload:
         start = time.perf_counter_ns()
         report(values, step=step)
         took.append(time.perf_counter_ns() - start)
     close()
-    cpu_us = (time.process_time() - cpu) * 1e6 / steps
-    return {"call_us": statistics.median(took) / 1e3, "cpu_us": cpu_us}
+    cpu_s = time.process_time() - cpu + others.cpu_s() - others_start_s
+    return {
+        "call_us": statistics.median(took) / 1e3,
+        "cpu_us": cpu_s * 1e6 / steps,
+        "import_ms": (imported - began) * 1e3,
+        "init_ms": (opened - imported) * 1e3,
+        "others_start_s": others_start_s,
+    }
 
 
 def loop(logger, folder, steps, backlog=0, gate=None, **options):
@@ -99,6 +182,7 @@ def loop(logger, folder, steps, backlog=0, gate=None, **options):
     workload = reports()
 
     def train(count, products, report):
+        """The wall time of each step, and the CPU time of all their products."""
         wall, work = [], 0
         for step, values in itertools.islice(workload, count):
             start, cpu = time.perf_counter(), time.thread_time()
@@ -107,30 +191,40 @@ def loop(logger, folder, steps, backlog=0, gate=None, **options):
             work += time.thread_time() - cpu
             report(values, step=step)
             wall.append(time.perf_counter() - start)
-        return sum(wall) / work, wall
+        return wall, work
 
     def nothing(values, step):
         pass
 
-    products = round(100 * 1e-3 / statistics.median(train(100, 100, nothing)[1]))
-    alone = train(1000, products, nothing)[0]
+    products = round(100 * 1e-3 / statistics.median(train(100, 100, nothing)[0]))
+    before, work_before = train(BARE_STEPS, products, nothing)
     report, close = logger(folder, **options)
+    others = OtherProcesses()
+    others_start_s = others.wait_until_started()
     if backlog:
         for step, values in itertools.islice(workload, backlog):
             report(values, step=step)
             time.sleep(0.02 if step % 1000 == 0 else 0)
         time.sleep(1)
         pathlib.Path(gate).touch()
-    stretch, wall = train(steps, products, report)
+    wall, work = train(steps, products, report)
+    others_cpu_s, others_mb = others.cpu_s() - others_start_s, others.memory_mb()
     close()
-    return {"stretch": stretch / alone, "worst_ms": max(wall) * 1e3}
+    after, work_after = train(BARE_STEPS, products, nothing)
+    bare = before + after
+    return {
+        "mean_step": statistics.fmean(wall) / statistics.fmean(bare),
+        "per_cpu": (sum(wall) / work) / (sum(bare) / (work_before + work_after)),
+        "worst_ms": max(wall) * 1e3,
+        "others_%": 100 * others_cpu_s / sum(wall),
+        "others_mb": others_mb,
+    }
 
 
 def read(logger, folder):
     def once():
         start = time.perf_counter()
         if logger is trackio:
-            os.environ["TRACKIO_DIR"] = folder
             from trackio.sqlite_storage import SQLiteStorage
 
             rows = SQLiteStorage.get_metric_values("bench", "t", NAMES[0])

@@ -1,12 +1,22 @@
-"""What reporting costs, beside trackio and stock OTel (a log record per step, over OTLP/HTTP).
+"""What reporting costs, beside trackio, W&B (offline), MLflow (SQLite) and stock OTel.
 
-A report is ten random floats, and the floor copies the dict into a deque. Each figure is the
-median of five fresh processes, with the loggers taking turns. Burst: 20,000 reports with no
-pause; CPU is that of all threads, closing included. Loop: 3,000 steps of 1 ms of NumPy; the stretch
-is wall time over the steps' own CPU time, relative to the same loop with no logger. "All on" adds
-OTLP, S3, CloudWatch and five alarms. "Draining" starts the loop as the OTLP receiver comes back
-from an outage of 100,000 reports. "Longer" is all on for 35,000 steps, which takes in the second
-uploads to S3 and CloudWatch.
+A report is ten random floats. The floor copies the dict into a deque, and stock OTel sends a log
+record per step over OTLP/HTTP. Each run is a fresh process, and the loggers take turns. Work begins
+once a logger's other processes have started; the CPU time of that is `others_start_s`.
+
+Burst: 20,000 reports with no pause. CPU is that of all threads and processes, closing included.
+
+Loop: 3,000 steps of 1 ms of NumPy. `mean_step` is their wall time over that of 3,000 bare steps,
+half of them before the logger opens and half after it has closed. A shared machine's speed wanders
+between those, which the standard error and the floor's row show. `per_cpu` first divides each wall
+time by the CPU time of the steps' own work. That cancels the wandering, and also hides what a
+logger costs the work in cold caches. `others_%` is the other processes' share of a core.
+
+"All on" adds OTLP, S3, CloudWatch and five alarms. "Draining" starts the loop as the OTLP receiver
+comes back from an outage of 100,000 reports. "Longer" runs 35,000 steps, which takes in the second
+uploads to S3 and CloudWatch. `mean_step` is a mean, and all other figures are medians.
+
+`--quick` runs each once. `--only=WORD,WORD` runs the rows whose names have one of the words.
 """
 
 import collections
@@ -21,13 +31,30 @@ from benchmarks._subjects import run
 from support.aws import Aws
 from support.otlp import HttpReceiver
 
+ALL_ON, LONGER = {"alarms": True}, {"steps": 35_000}
+# The logger, its options, and how often it runs. A small difference takes many runs to see.
+SUBJECTS = {
+    "floor": ("floor", {}, 12),
+    "otel_ml": ("otel_ml", {}, 12),
+    "otel_ml, all on": ("otel_ml", ALL_ON, 12),
+    "otel_ml, draining": ("otel_ml", {**ALL_ON, "backlog": 100_000}, 3),
+    "otel_ml, longer": ("otel_ml", ALL_ON | LONGER, 3),
+    "trackio": ("trackio", {}, 3),
+    "trackio, longer": ("trackio", LONGER, 3),
+    "W&B": ("wandb", {}, 3),
+    "MLflow": ("mlflow", {}, 3),
+    "stock OTel": ("stock_otel", {}, 3),
+}
+BURST_COLUMNS = ("call_us", "cpu_us", "bytes", "kept", "import_ms", "init_ms", "others_start_s")
+LOOP_COLUMNS = ("mean_step", "error", "per_cpu", "worst_ms", "others_%", "others_mb")
+
 
 def measure(logger, options, scratch, cloud):
     data, gate = scratch / "burst", scratch / "gate"
     with HttpReceiver(scratch / "received") as receiver:
         if logger == "stock_otel":
             options, data = {"url": receiver.url}, receiver.folder
-        elif options:
+        elif "alarms" in options:
             everywhere = [receiver.url, f"s3://{cloud.bucket}/{scratch.name}", "cloudwatch://Bench"]
             options = {**options, "send_to": everywhere}
         if "backlog" in options:
@@ -41,42 +68,56 @@ def measure(logger, options, scratch, cloud):
         elif logger != "floor":
             size = sum(path.stat().st_size for path in data.rglob("*") if path.is_file())
             found["bytes"] = size / 200_000
+        if logger in ("otel_ml", "trackio"):
             found["kept"] = run(logger, "read", data)["points"] / 20_000
         return found | run(logger, "loop", scratch / "loop", steps=3000, **options)
 
 
+def chosen_runs():
+    """The labels in the order of their runs, each spread evenly over the whole benchmark."""
+    only = [word[7:].split(",") for word in sys.argv if word.startswith("--only=")]
+    runs = []
+    for label, (*_, count) in SUBJECTS.items():
+        if not only or any(word in label for word in only[0]):
+            count = 1 if "--quick" in sys.argv else count
+            runs += [((number + 0.5) / count, label) for number in range(count)]
+    return [label for _, label in sorted(runs)]
+
+
+def summary_of(found):
+    row = {key: statistics.median(values) for key, values in found.items()}
+    row["mean_step"] = statistics.fmean(steps := found["mean_step"])
+    if len(steps) > 1:
+        row["error"] = statistics.stdev(steps) / len(steps) ** 0.5
+    return row
+
+
+def show(rows):
+    for columns in (BURST_COLUMNS, LOOP_COLUMNS):
+        print(f"{'':18}" + "".join(f"{key:>15}" for key in columns))
+        for label, row in rows.items():
+            if columns[0] in row:
+                cells = (f"{row[key]:15.3f}" if key in row else " " * 15 for key in columns)
+                print(f"{label:18}" + "".join(cells))
+    for above, below, key in (
+        ("otel_ml", "floor", "call_us"),
+        ("trackio", "otel_ml", "cpu_us"),
+        ("trackio, longer", "otel_ml, longer", "worst_ms"),
+    ):
+        if above in rows and below in rows:
+            print(f"{key}, {above} / {below}: {rows[above][key] / rows[below][key]:.1f}x")
+
+
 def main():
-    subjects = {
-        "floor": ("floor", {}),
-        "otel_ml": ("otel_ml", {}),
-        "otel_ml, all on": ("otel_ml", {"alarms": True}),
-        "otel_ml, draining": ("otel_ml", {"alarms": True, "backlog": 100_000}),
-        "otel_ml, longer": ("otel_ml", {"alarms": True, "steps": 35_000}),
-        "trackio": ("trackio", {}),
-        "stock OTel": ("stock_otel", {}),
-    }
     results = collections.defaultdict(lambda: collections.defaultdict(list))
     with Aws() as cloud:
         os.environ.update(cloud.env)
-        for _ in range(1 if "--quick" in sys.argv else 5):
-            for label, subject in subjects.items():
-                with tempfile.TemporaryDirectory() as scratch:
-                    for key, value in measure(*subject, pathlib.Path(scratch), cloud).items():
-                        results[label][key].append(value)
-    median = {
-        label: {key: statistics.median(values) for key, values in found.items()}
-        for label, found in results.items()
-    }
-    keys = ("call_us", "cpu_us", "bytes", "kept", "stretch", "worst_ms")
-    print(f"{'':20}" + "".join(f"{key:>10}" for key in keys))
-    for label, row in median.items():
-        print(f"{label:20}" + "".join(f"{row[k]:10.3f}" if k in row else " " * 10 for k in keys))
-    for label in (label for label in median if label.startswith("otel_ml")):
-        ours, peer = median[label], median["trackio"]
-        shared = (key for key in ("call_us", "cpu_us", "bytes", "worst_ms") if key in ours)
-        print(f"trackio / {label}:", ", ".join(f"{k} {peer[k] / ours[k]:.1f}x" for k in shared))
-        if "call_us" in ours:
-            print(f"{label} / floor: call_us {ours['call_us'] / median['floor']['call_us']:.1f}x")
+        for label in chosen_runs():
+            logger, options, _ = SUBJECTS[label]
+            with tempfile.TemporaryDirectory() as scratch:
+                for key, value in measure(logger, options, pathlib.Path(scratch), cloud).items():
+                    results[label][key].append(value)
+    show({label: summary_of(results[label]) for label in SUBJECTS if label in results})
 
 
 if __name__ == "__main__":
