@@ -1,9 +1,11 @@
 import math
 from datetime import datetime, timezone
+from unittest import mock
 
 import pytest
 
 import otel_ml
+from otel_ml._read import reader
 from support.terminal import run
 
 SWEEP = {
@@ -83,6 +85,23 @@ def test_json_is_strict_and_follows_the_direction_given(sweep):
 )
 def test_a_mistake_is_answered_with_the_fix(sweep, options, fix):
     assert fix in run("ls", sweep, *options.split(), code=2).err
+
+
+@pytest.mark.parametrize(
+    ("is_empty", "options", "said"),
+    [
+        (True, [], "No trials in"),
+        (False, ["--hidden", "-e", "sweep"], "No trial is hidden."),
+        (False, ["--hidden", "-e", "swep"], "No experiment is named 'swep'"),
+        (False, ["-e", "swep"], "No experiment is named 'swep'"),
+    ],
+)
+def test_an_empty_listing_opens_the_archive_once(sweep, tmp_path, is_empty, options, said):
+    with mock.patch.object(reader, "open_source", wraps=reader.open_source) as opening:
+        done = run("ls", tmp_path if is_empty else sweep, *options, code=None)
+
+    assert said in done.out + done.err
+    assert opening.call_count == 1
 
 
 def test_an_empty_folder_is_no_error(tmp_path):

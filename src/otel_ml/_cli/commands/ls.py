@@ -75,8 +75,9 @@ def command(
     summary, changes, count_hidden = opened._query(
         experiment, None, lambda q: (q.summary(), _changed_params(q), len(q.hidden_trials))
     )
-    if not (everything or count_hidden):
-        common.select_trials(common.open_archive(archive), experiment)
+    if experiment is not None and not (everything or count_hidden):
+        opened._reader.view = "shown"  # An experiment with no hidden trial is no unknown one.
+        common.select_trials(opened, experiment)
     everything.sort(key=lambda trial: trial["start"])
     for trial in everything:
         trial["changed_params"] = changes.get((trial["experiment"], trial["trial"]), {})
