@@ -7,6 +7,7 @@ import shutil
 import urllib.error
 import urllib.parse
 import urllib.request
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ import pytest
 import otel_ml
 from otel_ml._analysis.recording import OWN_MEMORY
 from otel_ml._model.records import Sample
-from otel_ml._ui import export, post_mortem_report, reader
+from otel_ml._ui import export, post_mortem, post_mortem_report, reader
 from otel_ml._ui.evidence_requests import PARTS, EvidenceRequest, FindingKey
 from support import sampled_job, terminal, ui_archive, ui_faults, under_run
 from support.aws import aws  # noqa: F401
@@ -282,6 +283,18 @@ def test_a_report_keeps_to_its_size(jobs, monkeypatch):
     data = json.loads(re.search('id="exported"[^>]*>(.*?)</script>', text)[1])
     kept = [one for _, content in data["experiments"] for one in content["evidence"].values()]
     assert 0 < sum(len(answer) for one in kept for answer in one.values()) <= 20_000
+
+
+def test_evidence_that_raises_costs_a_report_only_its_own_card(tab, jobs, monkeypatch, caplog):
+    monkeypatch.setitem(post_mortem._PARTS, "heat", lambda case, request: 1 / 0)
+    done = terminal.run("ui", jobs[0], "-e", "straggler", "--export", "report.html")
+    caplog.clear()
+
+    assert "lacks evidence for the straggler of straggler/" in done.err
+    open_evidence(tab, Path("report.html").absolute().as_uri(), "straggler", "straggler")
+    [said] = tab.locator(".post-mortem [role=status]").all_inner_texts()
+    assert said == "This could not be worked out: ZeroDivisionError: division by zero"
+    assert planted_line("straggler") in frames(tab, 0)
 
 
 def evidence(uri, experiment, kind, part, **choices):

@@ -4,6 +4,7 @@ import itertools
 import json
 from collections.abc import Iterator, Sequence
 
+from otel_ml._ui.embedding import answer_or_failure
 from otel_ml._ui.events import Row
 from otel_ml._ui.evidence_requests import PARTS, EvidenceRequest, FindingKey
 from otel_ml._ui.reader import PageReader
@@ -17,29 +18,36 @@ def add(reader: PageReader, contents: Sequence[tuple[str, Row]]) -> None:
     of_each = []
     for name, content in contents:
         verdict, content["evidence"] = content["verdict"], {}
-        content["goodput"] = "null" if "error" in verdict else reader.goodput(name)
+        content["goodput"] = "null"
+        if "error" not in verdict:
+            content["goodput"] = answer_or_failure(f"the goodput of {name}", reader.goodput, name)
         of_each.append([(name, content, *one) for one in enumerate(verdict["findings"])])
     # Each experiment's first finding comes before any second one.
     in_turn = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*of_each)))
     left, others = MAX_BYTES, []
     for name, content, at, row in itertools.islice(in_turn, MAX_FINDINGS):
         key = FindingKey(row["trial"], row["kind"], row["rank"], row["start"], row["twin"])
-        first = {part: reader.evidence(name, EvidenceRequest(part, key)) for part in PARTS}
+        first = {part: _evidence(reader, name, EvidenceRequest(part, key)) for part in PARTS}
         if (size := sum(map(len, first.values()))) <= left:
             left -= size
             content["evidence"][at] = first
             others += [(name, first, *one) for one in _other_choices(key, first)]
     for name, answers, choice, request in others:
-        if (left := left - len(answer := reader.evidence(name, request))) < 0:
+        if (left := left - len(answer := _evidence(reader, name, request))) < 0:
             break
         answers[choice] = answer
 
 
+def _evidence(reader: PageReader, name: str, request: EvidenceRequest) -> str:
+    what = f"evidence for the {request.finding.kind} of {name}/{request.finding.trial}"
+    return answer_or_failure(what, reader.evidence, name, request)
+
+
 def _other_choices(key: FindingKey, first: dict[str, str]) -> Iterator[tuple[str, EvidenceRequest]]:
-    if heat := json.loads(first["heat"]):
+    if "measures" in (heat := json.loads(first["heat"]) or {}):
         for measure in heat["measures"]:
             yield f"heat {measure}", EvidenceRequest("heat", key, measure=measure)
-    if flames := json.loads(first["flames"]):
+    if "ranks" in (flames := json.loads(first["flames"]) or {}):
         shown = [side["rank"] for side in (flames["chosen"], flames["baseline"]) if side]
         ranks = list(dict.fromkeys([*shown, *flames["ranks"]]))[:_RANKS]
         for rank, against in itertools.product(ranks, ["healthy"] * flames["has_healthy"] + ranks):

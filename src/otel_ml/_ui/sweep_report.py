@@ -10,6 +10,7 @@ from typing import Any
 
 from otel_ml._model import names
 from otel_ml._ui.charts import ChartRequest
+from otel_ml._ui.embedding import answer_or_failure
 from otel_ml._ui.reader import PageReader
 from otel_ml._ui.sweep import WHICH
 
@@ -28,6 +29,14 @@ def contents(reader: PageReader, overview: dict[str, Any], experiments: int) -> 
         request = ChartRequest(means=True, points=_AXIS_POINTS, x_metric=x)
         return reader.chart(name, "metric", y, request)
 
+    def explain(metric: str, which: str) -> str:
+        what = f"what mattered for {metric} in {name}"
+        return answer_or_failure(what, reader.sweep, name, metric, which)
+
+    def compare(a: str, b: str) -> str:
+        what = f"the comparison of {name}/{a} with {b}"
+        return answer_or_failure(what, reader.comparison, (name, a), (name, b))
+
     trials = [trial["trial"] for trial in overview["trials"]]
     compared = _leading(reader, name, trials, metrics[:1])
     # All pairs of the first trials come before any pair with a later one.
@@ -36,13 +45,9 @@ def contents(reader: PageReader, overview: dict[str, Any], experiments: int) -> 
     return {
         "compared": compared,
         "roles": json.loads(reader.roles(name)),
-        "results": [[list(key), reader.sweep(name, *key)] for key in results],
+        "results": [[list(key), explain(*key)] for key in results],
         "axes": _within(_AXES_BYTES // experiments, itertools.product(axes, metrics), chart),
-        "comparisons": _within(
-            _COMPARISON_BYTES // experiments,
-            pairs,
-            lambda a, b: reader.comparison((name, a), (name, b)),
-        ),
+        "comparisons": _within(_COMPARISON_BYTES // experiments, pairs, compare),
     }
 
 

@@ -64,18 +64,18 @@ function exported({ time, listing, experiments }) {
     experiments: async () => listing,
     overview: async (name) => find(name).overview,
     verdict: async (name, known) => (known ? null : find(name).verdict),
-    goodput: async (name) => JSON.parse(find(name).goodput),
+    goodput: async (name) => parse(find(name).goodput),
     async evidence(name, finding, { part, ...choices }) {
       const { evidence, verdict } = find(name);
       const chosen = [part, ...Object.values(choices)].filter((choice) => choice != null);
       const answer = evidence[verdict.findings.indexOf(finding)]?.[chosen.join(" ")];
       if (!answer) throw new Refusal(404, "This is left out of the report. otel-ml ui has it.");
-      return JSON.parse(answer);
+      return parse(answer);
     },
     roles: async (name) => find(name).sweep.roles,
-    sweep: async (name, metric, which) => JSON.parse(kept(find(name).sweep.results, metric, which)),
+    sweep: async (name, metric, which) => parse(kept(find(name).sweep.results, metric, which)),
     comparison: async (name, a, of, b) =>
-      JSON.parse(kept(of === name ? find(name).sweep.comparisons : [], a, b)),
+      parse(kept(of === name ? find(name).sweep.comparisons : [], a, b)),
     axes: (name) => find(name).sweep.axes.map(([[x]]) => x),
     compared: (name) => find(name).sweep.compared,
     values: async (name) => find(name).values,
@@ -98,6 +98,13 @@ function exported({ time, listing, experiments }) {
         .filter((line) => line.y.length || line.unplaced);
     },
   };
+}
+
+// Where an answer could not be worked out at export, the report has the reason.
+function parse(text) {
+  const answer = JSON.parse(text);
+  if (answer?.export_error) throw new Refusal(500, answer.export_error);
+  return answer;
 }
 
 // A report has answers to some pairs of choices.
