@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from otel_ml._model.names import is_timer
-from otel_ml._model.records import Block
+from otel_ml._model.records import Block, whole_microseconds
 
 # Enough to tell training from evaluation. They bound the summary of a run of any width.
 MAX_NAMES = 32
@@ -26,7 +26,7 @@ class Extent(NamedTuple):
 
 @dataclass(slots=True)
 class Reports:
-    """Takes blocks in any order."""
+    """Takes blocks in any order. Times are whole microseconds, as they are after pruning."""
 
     first_ns: int
     last_ns: int
@@ -39,9 +39,8 @@ class Reports:
 
     @classmethod
     def starting_with(cls, block: Block) -> "Reports":
-        return cls(
-            block.times_ns[0], block.time_ns, block.steps[-1], block.origin.writer, block.seq
-        )
+        first_ns, last_ns = whole_microseconds(block.times_ns[0]), whole_microseconds(block.time_ns)
+        return cls(first_ns, last_ns, block.steps[-1], block.origin.writer, block.seq)
 
     @property
     def lowest_step(self) -> int:
@@ -51,8 +50,8 @@ class Reports:
         """Returns whether the block shows new names, or that a name has more than one step."""
         steps, times, writer = block.steps, block.times_ns, block.origin.writer
         if times[0] < self.first_ns:
-            self.first_ns = times[0]
-        self._note_last(times[-1], steps[-1], writer, block.seq)
+            self.first_ns = whole_microseconds(times[0])
+        self._note_last(whole_microseconds(times[-1]), steps[-1], writer, block.seq)
         self.rows += len(steps)
         is_news = False
         for names, rows, _ in block.tables:
