@@ -1,4 +1,4 @@
-"""Training metrics, trial spans and GPU samples through OpenTelemetry.
+"""Record ML training through OpenTelemetry: `init` starts recording, and `read` reads it back.
 
 >>> with otel_ml.init(experiment="resnet") as ctx:
 ...     ctx.report({"loss": 0.5}, step=0)

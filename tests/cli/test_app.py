@@ -1,22 +1,53 @@
 """The command as a whole: help, errors, pipes and hostile names."""
 
 import pathlib
+import re
+import shlex
 import subprocess
 import sys
 
 import pytest
+import typer.main
 
 import otel_ml
+from otel_ml._cli import app
 from support import cli
 from support.terminal import run
 
 
-def test_the_help_lists_commands_in_order_of_need():
-    words = [line.strip("│ ").split(" ")[0] for line in run("--help").out.splitlines()]
+def commands_under(path, command):
+    if not hasattr(command, "commands"):
+        yield path, command
+    for name, subcommand in getattr(command, "commands", {}).items():
+        yield from commands_under([*path, name], subcommand)
 
-    first = ["demo", "ls", "show", "logs", "export", "sql"]
-    assert [word for word in words if word in first] == first
+
+ROOT = typer.main.get_command(app._build(app._modules().values()))
+COMMANDS = [pytest.param(*found, id=" ".join(found[0])) for found in commands_under([], ROOT)]
+
+
+def test_the_help_starts_with_what_a_newcomer_needs():
+    sections = run("--help").out.split("╭─ ")[2:]
+
+    assert sections[0].startswith("Start here")
+    assert re.findall(r"^│ (\w+)", sections[0], re.MULTILINE) == ["run", "ls", "why", "ui", "demo"]
+    assert not any(section.startswith("Commands") for section in sections)
     assert cli("--version").stdout.startswith("otel-ml 0.")
+
+
+@pytest.mark.parametrize(("path", "command"), COMMANDS)
+def test_a_commands_help_explains_each_option_and_has_an_example_that_parses(path, command):
+    shown = " ".join(run(*path, "--help", columns=400).out.split())
+
+    for param in command.params:
+        # Markdown would swallow a bare `<step>` or `*`.
+        assert param.help.replace("`", "") in shown
+        assert param.metavar or param.is_flag, f"{param.name} does not say what it takes"
+    assert "<bool>" not in shown
+    [example] = re.findall(r"Example:\s`(.*)`", command.help, re.DOTALL)
+    words = shlex.split(example)
+    assert words[: len(path) + 1] == ["otel-ml", *path]
+    command.make_context(path[-1], words[len(path) + 1 :])
 
 
 def test_the_help_loads_nothing_heavy(script):

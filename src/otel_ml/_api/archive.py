@@ -23,7 +23,9 @@ _Result = TypeVar("_Result")
 def read(
     uri: str | os.PathLike[str] | None = None, *, progress: Callable[[int, int], None] | None = None
 ) -> "Archive":
-    """Open a folder or `s3://bucket/prefix`; by default, the folder that `init()` records to.
+    """Open recorded data: a folder or `s3://bucket/prefix`, by default where `init()` records.
+
+    >>> otel_ml.read().metrics("loss", experiment="resnet").to_pandas()
 
     `progress(done, total)` is called as files are read. Raises ArchiveError.
     """
@@ -33,9 +35,11 @@ def read(
 
 
 class Archive:
-    """Every call sees what is stored at that moment, and reads only what it has not yet read.
+    """Recorded data, from `otel_ml.read`. Each method returns a `pyarrow.Table`.
 
-    `experiment=` and `trial=` narrow any table, and spare reading the rest.
+    Every call sees what is stored at that moment, so an archive can follow a running job.
+    `experiment=` and `trial=` filter any table, and save reading the rest. A trial is one training
+    run, and each start or restart of it is an attempt. `docs/guides/reading.md` lists the columns.
     """
 
     def __init__(
@@ -70,7 +74,7 @@ class Archive:
     def curves(
         self, *names: str, experiment: str | None = None, trial: str | None = None
     ) -> pa.Table:
-        """Like `metrics`, from the lowest rank, without the steps that a later attempt redid."""
+        """`metrics` for plotting: from the lowest rank, without steps that a restart ran again."""
         return self._by_name("curves", names, experiment, trial)
 
     def wide(
@@ -149,7 +153,7 @@ class Archive:
         return self._query(experiment, trial, lambda query: query.events(_checked(names)))
 
     def stacks(self, *, experiment: str | None = None, trial: str | None = None) -> pa.Table:
-        """Samples of the training thread, pauses for garbage collection, and dumps, by time."""
+        """Stack samples, garbage collection pauses, and dumps of all threads, by time."""
         return self._query(experiment, trial, Query.stacks)
 
     def logs(self, *, experiment: str | None = None, trial: str | None = None) -> pa.Table:
@@ -157,13 +161,13 @@ class Archive:
         return self._query(experiment, trial, Query.logs)
 
     def findings(self, *, experiment: str | None = None, trial: str | None = None) -> pa.Table:
-        """What ended each trial, and then what cost the most time: `otel-ml why`."""
+        """What `otel-ml why` finds: first what ended each trial, then what cost the most time."""
         return self._query(experiment, trial, _findings)
 
     def goodput(
         self, *, price: float | None = None, experiment: str | None = None, trial: str | None = None
     ) -> pa.Table:
-        """A row for each trial and each part of its wall time. `price` is that of one GPU-hour."""
+        """Where the time went: a row per trial and use of time. `price` is for one GPU-hour."""
         return self._query(experiment, trial, lambda query: _goodput(query, price))
 
     def sql(

@@ -63,6 +63,7 @@ class MetricsContext:
 
     @property
     def experiment(self) -> str:
+        """The experiment's name."""
         return self._session.writer.origin.experiment
 
     @property
@@ -72,6 +73,7 @@ class MetricsContext:
 
     @property
     def rank(self) -> int:
+        """The rank of this process in a distributed job, and otherwise 0."""
         return self._subject.rank
 
     @property
@@ -84,9 +86,9 @@ class MetricsContext:
     ) -> None:
         """Queue one step's values. Never raises, and never waits for a disk, network or GPU.
 
-        Without `step`, it is the one after the last reported, and never one that these names were
-        given before. `group` prefixes each name. A value is a number, or a `Histogram`, `Text`,
-        `Table` or `Image`.
+        `values` maps names to numbers, one-element tensors, or a `Histogram`, `Text`, `Table` or
+        `Image`. `step` defaults to the one after the last reported, skipping any that these names
+        already have. `group="val"` stores "acc" as "val/acc".
         """
         run, inbox = self._run, self._inbox
         if type(values) is dict and (group is None or type(group) is str):
@@ -115,25 +117,25 @@ class MetricsContext:
         run.report(values, step, group)
 
     def timer(self, name: str) -> contextlib.AbstractContextManager[None]:
-        """Time a phase of a step, in seconds, as the metric `time/NAME`.
+        """Time a `with` block, in seconds, as the metric `time/NAME`.
 
-        It belongs to the step after the last one reported, so report at the end of each step.
+        It counts towards the step after the last one reported, so report at the end of each step.
         """
         return TimerScope(self._run, name)
 
     def span(
         self, name: str, attributes: Mapping[str, Any] | None = None
     ) -> contextlib.AbstractContextManager[None]:
-        """Record a stretch of work, nested in the span around it, with any exception it raises.
+        """Record a `with` block as a span, with any exception that it raises.
 
-        Inside, it is OTel's current span.
+        Spans that start inside the block, OTel's own included, become its children.
         """
         return SpanScope(self._run, name, attributes, connects=True)
 
     def watch_layers(self, model: Any, *, every: int = 100, activations: bool = True) -> None:
-        """Record the norms and histograms of a torch module's layers every so many steps, and
-        check each step, so that `why` can name the first layer to go wrong.
+        """Watch a torch module, so that `otel-ml why` can name the first layer to go wrong.
 
+        Each step is checked, and the layers' norms and histograms are stored once in `every` steps.
         It lasts until the trial ends, changes nothing in the model, and never waits for a GPU.
         `activations=False` leaves out the layers' inputs and outputs. Raises ConfigError.
         """
@@ -170,8 +172,10 @@ class MetricsContext:
         wait: bool = False,
         sharded: bool = False,
     ) -> contextlib.AbstractContextManager[Path]:
-        """Give a folder to save into, and commit it in the background when the block ends.
+        """Use as `with ctx.checkpoint(step=step) as folder:`, and save your files into `folder`.
 
+        When the block ends, they are committed to the store of `init(checkpoints=...)`, in the
+        background unless `wait`. `metrics` are what the store ranks its checkpoints by.
         Raises CheckpointError for an earlier commit that failed, or with `wait` for this one.
         Only rank 0 saves, unless `sharded`: then every rank calls this with the same step, and the
         checkpoint commits once all have. Every rank can restore.
@@ -181,15 +185,15 @@ class MetricsContext:
         )
 
     def latest_checkpoint(self) -> "Checkpoint | None":
-        """The trial's newest committed checkpoint that passes its checksums, in a local folder."""
+        """The trial's newest intact checkpoint, in a local folder, or None if it has none."""
         return self._checkpoints().latest(self._run)
 
     def best_checkpoint(self) -> "Checkpoint | None":
-        """Like `latest_checkpoint`, by the store's `by` and `mode`."""
+        """Like `latest_checkpoint`, but the best by the metric `by` of the `Checkpoints` store."""
         return self._checkpoints().best(self._run)
 
     def flush(self, timeout_s: float = 5.0) -> bool:
-        """Wait until all reported so far is on disk and delivered, and return whether it is."""
+        """Wait up to `timeout_s` for all reports to be written and sent. True if they were."""
         done = self._session.flush(timeout_s)
         self._raise_if_strict([] if done else [f"flush() did not finish in {timeout_s:g} s."])
         return done

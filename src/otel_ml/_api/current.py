@@ -17,9 +17,10 @@ from otel_ml._record.session import Options, Session
 
 
 def current() -> MetricsContext:
-    """The open context of this thread or process, or else one that does nothing, and is false.
+    """The open context, for code that was not handed one: `otel_ml.current().report(...)`.
 
-    Call it where you report, as the answer changes with the trial. Leave closing to its owner.
+    With none open, it returns a context that records nothing and is falsy. Call it each time you
+    report, because the answer changes with the trial. Only the code that opened it should close it.
     """
     run = run_in_progress(_has_context)
     if target.on_training and _may_become_rank(run):

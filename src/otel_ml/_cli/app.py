@@ -6,7 +6,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,11 +15,16 @@ from otel_ml._cli import commands
 from otel_ml._cli.render import safe
 from otel_ml._version import __version__
 
-_HELP_ORDER = (
-    *("demo", "run", "ls", "show", "logs", "export", "sql", "sync", "compact", "import"),
-    *("tag", "note", "rename", "rm"),
-    *("status", "watch", "why", "diff", "ui", "cloudwatch", "doctor"),
-)
+_HELP_FLAGS = ["-h", "--help"]
+# The sections of `otel-ml --help`, in order.
+_COMMANDS_BY_SECTION = {
+    "Start here": ("run", "ls", "why", "ui", "demo"),
+    "Look closer": ("show", "logs", "diff", "sql"),
+    "Move data": ("import", "export", "sync", "compact"),
+    "Organise trials": ("tag", "note", "rename", "rm"),
+    "Monitor and set up": ("watch", "status", "cloudwatch", "doctor"),
+}
+_SECTION_OF = {name: section for section, names in _COMMANDS_BY_SECTION.items() for name in names}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -59,7 +64,7 @@ def _modules() -> dict[str, str]:
         for module in pkgutil.iter_modules(commands.__path__)
         if not module.name.startswith("_")
     }
-    return {name: found[name] for name in (*_HELP_ORDER, *found) if name in found}
+    return {name: found[name] for name in (*_SECTION_OF, *found) if name in found}
 
 
 def _build(modules: Iterable[str]) -> typer.Typer:
@@ -69,6 +74,10 @@ def _build(modules: Iterable[str]) -> typer.Typer:
         def list_commands(self, ctx: object) -> list[str]:
             return [name for name in _modules() if name in self.commands]
 
+        def make_context(self, *args: Any, **kwargs: Any) -> Any:
+            _hide_type_names(self)
+            return super().make_context(*args, **kwargs)
+
     app = typer.Typer(
         cls=InOrder,
         callback=_root,
@@ -76,16 +85,27 @@ def _build(modules: Iterable[str]) -> typer.Typer:
         no_args_is_help=True,
         rich_markup_mode="markdown",
         pretty_exceptions_enable=False,  # Locals hold params, headers and credentials.
-        context_settings={"help_option_names": ["-h", "--help"]},
+        context_settings={"help_option_names": _HELP_FLAGS},
     )
     for name in modules:
         module = importlib.import_module(f"{commands.__name__}.{name}")
+        word = name.rstrip("_")
+        section = _SECTION_OF.get(word)
         if hasattr(module, "command"):
             settings = getattr(module, "CONTEXT_SETTINGS", None)
-            app.command(name.rstrip("_"), context_settings=settings)(module.command)
+            app.command(word, context_settings=settings, rich_help_panel=section)(module.command)
         else:
-            app.add_typer(module.app, name=name.rstrip("_"))
+            app.add_typer(module.app, name=word, rich_help_panel=section)
     return app
+
+
+def _hide_type_names(command: Any) -> None:
+    """Typer writes `<bool>` after a flag, as if it took a value."""
+    for param in command.get_params(typer.Context(command, help_option_names=_HELP_FLAGS)):
+        if getattr(param, "is_flag", False):
+            param.metavar = ""
+    for subcommand in getattr(command, "commands", {}).values():
+        _hide_type_names(subcommand)
 
 
 def _print_version(asked: bool) -> None:
@@ -100,7 +120,16 @@ def _root(
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Training metrics, trial spans and GPU samples. New here? Run `otel-ml demo`."""
+    """Record ML training, and find out why it was slow or failed.
+
+    Record a job: `otel-ml run -- python train.py`. Then try `otel-ml ls`, `otel-ml why` and
+    `otel-ml ui`. With no job at hand, start with `otel-ml demo`.
+
+    A trial is one training run with its restarts, and an experiment is a group of trials. They are
+    stored in an archive, by default the folder otel-ml-data.
+
+    For a command's options and an example: `otel-ml COMMAND --help`
+    """
 
 
 class _Warnings(logging.Handler):

@@ -21,7 +21,8 @@ SendTo = Annotated[
     typer.Option(
         "--send-to",
         metavar="URI",
-        help="The job's cloudwatch:// or cloudwatch+otlp:// address. Or OTEL_ML_SEND_TO.",
+        help="The job's cloudwatch:// or cloudwatch+otlp:// address, with its options. "
+        "Default: the first one in $OTEL_ML_SEND_TO.",
     ),
 ]
 

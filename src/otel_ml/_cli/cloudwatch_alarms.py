@@ -23,7 +23,7 @@ _Request = dict[str, Any]
 
 
 def command(
-    rules: Annotated[Path, typer.Option(metavar="FILE", help="A TOML file of alarms.")],
+    rules: Annotated[Path, typer.Option(metavar="FILE", help="A TOML file of alarm rules.")],
     experiment: common.ExperimentOption = None,
     trial: Annotated[
         list[str] | None,
@@ -31,7 +31,8 @@ def command(
             "--trial",
             "-t",
             metavar="NAME",
-            help="For classic metrics: only this trial, which need not have started. Repeatable.",
+            help="With cloudwatch://, only this trial, which need not have started. Repeatable. "
+            "Default: all that CloudWatch lists.",
         ),
     ] = None,
     send_to: SendTo = None,
@@ -39,14 +40,25 @@ def command(
         list[str] | None,
         typer.Option(
             metavar="ARN",
-            help="An SNS topic or Lambda function for every alarm. It stands in for the actions "
-            "that CloudWatch cannot do. Repeatable.",
+            help="An SNS topic or Lambda function to add to every alarm. It replaces actions that "
+            "CloudWatch cannot run. Repeatable.",
         ),
     ] = None,
-    apply: Annotated[bool, typer.Option("--apply", help="Create or replace them.")] = False,
-    remove: Annotated[bool, typer.Option("--remove", help="Delete them.")] = False,
+    apply: Annotated[
+        bool,
+        typer.Option("--apply", help="Create or replace the alarms, instead of printing them."),
+    ] = False,
+    remove: Annotated[
+        bool, typer.Option("--remove", help="Delete these rules' alarms from CloudWatch.")
+    ] = False,
 ) -> None:
-    """Print rules as CloudWatch alarms. Refuses what would change meaning."""
+    """Turn alarm rules into alarms that CloudWatch evaluates.
+
+    Prints the requests that would create them. A rule that CloudWatch cannot express is refused
+    with the reason, and the exit code is then 1.
+
+    Example: `otel-ml cloudwatch alarms --rules rules.toml -e resnet --apply`
+    """
     from otel_ml._alarms.language import actions
     from otel_ml._alarms.language.rules import load
     from otel_ml._alarms.translators import cloudwatch_promql

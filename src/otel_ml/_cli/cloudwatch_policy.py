@@ -9,7 +9,7 @@ import typer
 
 from otel_ml._base import settings
 from otel_ml._base.errors import ConfigError
-from otel_ml._cli import render
+from otel_ml._cli import common, render
 from otel_ml._cli.cloudwatch_address import tell
 
 if TYPE_CHECKING:
@@ -18,31 +18,46 @@ if TYPE_CHECKING:
 
 
 def command(
-    send_to: Annotated[
-        list[str] | None,
-        typer.Option(metavar="URI", help="A destination; repeat for more. Or OTEL_ML_SEND_TO."),
-    ] = None,
+    send_to: common.SendToOption = None,
     checkpoints: Annotated[
-        str | None, typer.Option(metavar="URI", help="Their store. Or OTEL_ML_CHECKPOINTS.")
+        str | None,
+        typer.Option(
+            metavar="URI", help="Where the job saves checkpoints. Default: $OTEL_ML_CHECKPOINTS."
+        ),
     ] = None,
     rules: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Alarms, for their actions. Or OTEL_ML_ALARMS."),
+        typer.Option(
+            metavar="FILE",
+            help="A TOML file of alarm rules, whose SNS topics are allowed. Default: "
+            "$OTEL_ML_ALARMS.",
+        ),
     ] = None,
     action: Annotated[
         list[str] | None,
-        typer.Option(metavar="ARN", help="An action that is in no file of rules. Repeatable."),
+        typer.Option(
+            metavar="ARN", help="The SNS topic of an alarm that is written in Python. Repeatable."
+        ),
     ] = None,
     kms_key: Annotated[
         list[str] | None,
-        typer.Option(metavar="ARN", help="The key of an encrypted bucket or topic. Repeatable."),
+        typer.Option(
+            metavar="ARN", help="The KMS key of an encrypted bucket or topic. Repeatable."
+        ),
     ] = None,
     commands: Annotated[
         bool,
-        typer.Option("--commands", help="Also for `otel-ml cloudwatch alarms` and `dashboard`."),
+        typer.Option(
+            "--commands", help="Also allow what `otel-ml cloudwatch alarms` and `dashboard` need."
+        ),
     ] = False,
 ) -> None:
-    """Print the least IAM policy for a job's destinations, checkpoints and actions."""
+    """Print the smallest IAM policy that a job needs.
+
+    Covers its destinations, checkpoints and alarm actions, and makes no call to AWS.
+
+    Example: `otel-ml cloudwatch policy --send-to s3://bucket/runs`
+    """
     from otel_ml._alarms.language import actions
     from otel_ml._alarms.language.rules import actions_of, load
     from otel_ml._destinations import registry

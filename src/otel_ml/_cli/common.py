@@ -31,12 +31,18 @@ if TYPE_CHECKING:
 Row = dict[str, Any]
 
 DEFAULT_ARCHIVE = settings.DEFAULT_DIRECTORY
+# Help is Markdown: put anything with `*` or `<` between backticks.
+ARCHIVE_HELP = (
+    "ARCHIVE is a folder or s3://bucket/prefix, by default $OTEL_ML_DIRECTORY or otel-ml-data."
+)
 
 # Use as `archive: ArchiveArgument = DEFAULT_ARCHIVE`.
 ArchiveArgument = Annotated[
     str,
     typer.Argument(
-        metavar="ARCHIVE", envvar="OTEL_ML_DIRECTORY", help="A folder, or s3://bucket/prefix."
+        metavar="ARCHIVE",
+        envvar="OTEL_ML_DIRECTORY",
+        help="The recorded data: a folder, or s3://bucket/prefix.",
     ),
 ]
 # For commands with a second argument; see `archive_and`.
@@ -44,19 +50,44 @@ OptionalArchiveArgument = Annotated[
     str | None,
     typer.Argument(
         metavar="ARCHIVE",
-        help="A folder, or s3://bucket/prefix. Left out: $OTEL_ML_DIRECTORY, or otel-ml-data.",
+        help="The recorded data: a folder, or s3://bucket/prefix. Default: $OTEL_ML_DIRECTORY, "
+        "or otel-ml-data.",
     ),
 ]
 TrialArgument = Annotated[
-    str | None, typer.Argument(metavar="TRIAL", help="Left out: the trial that started last.")
+    str | None,
+    typer.Argument(
+        metavar="TRIAL",
+        help="A name that `otel-ml ls` lists. Default: the trial that started last.",
+    ),
 ]
 ExperimentOption = Annotated[
-    str | None, typer.Option("--experiment", "-e", metavar="NAME", help="Only this experiment.")
+    str | None,
+    typer.Option("--experiment", "-e", metavar="NAME", help="Only this experiment. Default: all."),
+]
+ExperimentOfTrialOption = Annotated[
+    str | None,
+    typer.Option(
+        "--experiment",
+        "-e",
+        metavar="NAME",
+        help="The experiment that has the trial. Default: any.",
+    ),
 ]
 TrialOption = Annotated[
-    str | None, typer.Option("--trial", "-t", metavar="NAME", help="Only this trial.")
+    str | None, typer.Option("--trial", "-t", metavar="NAME", help="Only this trial. Default: all.")
 ]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, with nothing left out.")]
+SendToOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="URI",
+        help="A destination, such as s3://bucket/prefix or http://localhost:4318. Repeatable. "
+        "Default: $OTEL_ML_SEND_TO, or else $OTEL_EXPORTER_OTLP_ENDPOINT.",
+    ),
+]
+JsonOption = Annotated[
+    bool, typer.Option("--json", help="Print JSON instead, with nothing shortened.")
+]
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 _QUIET_FOR_S = 0.5

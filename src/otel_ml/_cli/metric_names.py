@@ -14,7 +14,10 @@ from otel_ml._model import names
 MetricOption = Annotated[
     list[str] | None,
     typer.Option(
-        "--metric", "-m", metavar="NAME", help="Only this metric. Takes wildcards; repeatable."
+        "--metric",
+        "-m",
+        metavar="NAME",
+        help="Only this metric, or those that match, as in `'val/*'`. Repeatable. Default: all.",
     ),
 ]
 

@@ -39,8 +39,9 @@ _EXAMPLE = "[[alarm]]\nname = \"diverged\"\nwhen = 'nonfinite()'"
 
 @dataclass(frozen=True)
 class Alarm:
-    """Fires once `when` has held for `for_s` seconds, and then does each of `then` once.
+    """A rule for `init(alarms=...)`, such as `Alarm("nan", "nonfinite()", then=["stop_trial"])`.
 
+    It fires once the condition `when` has held for `for_s` seconds, and runs each action in `then`.
     With `dry_run` it only records what it would do. `timeout_s` limits each action. Raises
     ConfigError. `docs/guides/alarms.md` describes the conditions and the actions.
     """

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from otel_ml._destinations.cloudwatch_otlp.route import OtlpRoute
 
 app = typer.Typer(
-    help="Estimate the CloudWatch bill, make alarms and a dashboard, and print the IAM policy.",
+    help="Set up AWS: estimate the bill, make alarms and a dashboard, print an IAM policy.",
     no_args_is_help=True,
 )
 
@@ -28,7 +28,12 @@ def cost(
     send_to: SendTo = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Estimate what these runs cost in CloudWatch. Sends nothing."""
+    """Estimate what the recorded runs would cost in CloudWatch.
+
+    Sends nothing. With no CloudWatch address, it prices cloudwatch:// with the default options.
+
+    Example: `otel-ml cloudwatch cost -e resnet --send-to cloudwatch+otlp://`
+    """
     from otel_ml._destinations.cloudwatch import cost as by_series
     from otel_ml._destinations.cloudwatch.series import Scheme
     from otel_ml._destinations.cloudwatch_otlp import cost as by_volume
@@ -66,12 +71,37 @@ app.command("alarms")(cloudwatch_alarms.command)
 
 @app.command()
 def dashboard(
-    experiment: common.ExperimentOption = None,
-    metric: metric_names.MetricOption = None,
+    experiment: Annotated[
+        str | None,
+        typer.Option(
+            "--experiment",
+            "-e",
+            metavar="NAME",
+            help="The experiment to draw. Needed if CloudWatch has several.",
+        ),
+    ] = None,
+    metric: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--metric",
+            "-m",
+            metavar="NAME",
+            help="Draw this metric, or those that match, as in `'val/*'`. Repeatable. Default: up "
+            "to 24.",
+        ),
+    ] = None,
     send_to: SendTo = None,
-    apply: Annotated[bool, typer.Option("--apply", help="Create or replace it.")] = False,
+    apply: Annotated[
+        bool,
+        typer.Option("--apply", help="Create or replace the dashboard, instead of printing it."),
+    ] = False,
 ) -> None:
-    """Print a dashboard of an experiment's model, GPU and cluster series."""
+    """Make a CloudWatch dashboard of an experiment's metrics, GPUs and cluster.
+
+    Asks CloudWatch which series the job has sent, and prints the dashboard as JSON.
+
+    Example: `otel-ml cloudwatch dashboard -e resnet --apply`
+    """
     from otel_ml._destinations.cloudwatch.account import CloudWatchApi
     from otel_ml._destinations.cloudwatch.series import Scheme
 

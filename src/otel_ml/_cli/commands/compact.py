@@ -20,17 +20,24 @@ def command(
     archive: common.ArchiveArgument = common.DEFAULT_ARCHIVE,
     experiment: common.ExperimentOption = None,
     follow: Annotated[
-        bool, typer.Option("--follow", help="Do so every minute, until stopped.")
+        bool, typer.Option("--follow", help="Repeat every minute, until stopped.")
     ] = False,
     prune: Annotated[
         bool,
         typer.Option(
             "--prune",
-            help="Then delete the OTLP that the parts hold. Earlier versions miss that data.",
+            help="Then delete the original OTLP files that the Parquet files cover. `sync` and "
+            "otel_ml 0.1.0 can no longer read that data.",
         ),
     ] = False,
 ) -> None:
-    """Write Parquet parts into an archive, so that it opens at once. Safe beside a live job."""
+    """Make recorded data quicker to read, by adding a copy of it in Parquet.
+
+    Jobs do this for themselves. Use it after `sync` or `import`, or on what a Collector stored. It
+    is safe while a job runs.
+
+    Example: `otel-ml compact s3://bucket/runs`
+    """
     from otel_ml._read.compaction.archive import ArchiveCompaction
 
     compaction = ArchiveCompaction(archive, experiment, common.progress_bar())

@@ -29,11 +29,19 @@ def command(
     directory: Annotated[
         str,
         typer.Option(
-            "--directory", metavar="DIR", envvar="OTEL_ML_DIRECTORY", help="Where to record."
+            "--directory",
+            metavar="DIR",
+            envvar="OTEL_ML_DIRECTORY",
+            help="The folder to record into.",
         ),
     ] = common.DEFAULT_ARCHIVE,
 ) -> None:
-    """Train a few small models, some with mishaps, then show what was recorded."""
+    """Try it out: train a few small models with planted faults, and show the results.
+
+    Needs no GPU and no framework. The other commands then have data to show.
+
+    Example: `otel-ml demo`
+    """
     from otel_ml._cli.demo import run
 
     out = render.console()

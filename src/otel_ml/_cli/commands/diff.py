@@ -21,20 +21,33 @@ def command(
     words: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[ARCHIVE] A B", help="A and B are each TRIAL, or EXPERIMENT/TRIAL."
+            metavar="[ARCHIVE] A B",
+            help=f"A and B are each TRIAL or EXPERIMENT/TRIAL. {common.ARCHIVE_HELP}",
         ),
     ] = None,
     experiment: Annotated[
         str | None,
-        typer.Option("--experiment", "-e", metavar="NAME", help="Of a trial that names none."),
+        typer.Option(
+            "--experiment",
+            "-e",
+            metavar="NAME",
+            help="The experiment in which to look for A and B first.",
+        ),
     ] = None,
     fail_if_slower: Annotated[
         str | None,
-        typer.Option(metavar="PERCENT", help="Exit with 1 if B's step is more than this slower."),
+        typer.Option(
+            metavar="PERCENT",
+            help="Exit with 1 if B's steps are slower than A's by more than this, and with 2 if "
+            "they cannot be compared.",
+        ),
     ] = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Say what differs between two trials, and which phase and line make B slower."""
+    """Compare two trials: params, code, results, and why one is slower.
+
+    Example: `otel-ml diff before after --fail-if-slower 5`
+    """
     if not words or len(words) not in (2, 3):
         raise ConfigError("Name two trials, as in: otel-ml diff otel-ml-data before after")
     limit = None if fail_if_slower is None else _percent(fail_if_slower)

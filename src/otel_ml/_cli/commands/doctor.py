@@ -19,15 +19,26 @@ class Check(NamedTuple):
 
 
 def command(
-    directory: Annotated[Path | None, typer.Option(help="Or OTEL_ML_DIRECTORY.")] = None,
-    send_to: Annotated[
-        list[str] | None,
-        typer.Option(metavar="URI", help="A destination; repeat for more. Or OTEL_ML_SEND_TO."),
+    directory: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="The folder to check for writing. Default: $OTEL_ML_DIRECTORY, or otel-ml-data.",
+        ),
     ] = None,
-    timeout_s: Annotated[float, typer.Option(min=0.1, help="For each destination.")] = 5,
+    send_to: common.SendToOption = None,
+    timeout_s: Annotated[
+        float,
+        typer.Option(metavar="SECONDS", min=0.1, help="How long to wait for each destination."),
+    ] = 5,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Show what would be recorded here, and whether each destination answers."""
+    """Check the setup: the folder, the GPUs, and whether each destination answers.
+
+    Sends no training data. Exits with 1 if a check fails.
+
+    Example: `otel-ml doctor --send-to s3://bucket/runs`
+    """
     from otel_ml._base import settings
 
     checks = [*_recording(settings.directory(directory)), *_gpus()]

@@ -31,7 +31,8 @@ def command(
             "--output",
             "-o",
             metavar="PATH",
-            help="The file; for tensorboard and media, a folder. Left out: standard output.",
+            help="The file to write, or a folder for tensorboard and media. Default: standard "
+            "output.",
         ),
     ] = None,
     file_format: Annotated[
@@ -40,19 +41,23 @@ def command(
             "--format",
             "-f",
             metavar="FORMAT",
-            help=f"{', '.join(_FORMATS)}. Left out: by the ending of --output, or csv.",
+            help=f"One of {', '.join(_FORMATS)}. Default: from the ending of --output, or csv.",
         ),
     ] = None,
     table: Annotated[
         str | None,
-        typer.Option("--table", metavar="TABLE", help=f"{', '.join(TABLES)}. Left out: metrics."),
+        typer.Option(
+            "--table", metavar="TABLE", help=f"One of {', '.join(TABLES)}. Default: metrics."
+        ),
     ] = None,
     experiment: common.ExperimentOption = None,
     trial: common.TrialOption = None,
     metric: metric_names.MetricOption = None,
     wide: Annotated[
         bool,
-        typer.Option("--wide", help="A row for each trial and step, and a column for each metric."),
+        typer.Option(
+            "--wide", help="Write a row for each trial and step, with a column for each metric."
+        ),
     ] = False,
     param: Annotated[
         list[str] | None,
@@ -60,11 +65,17 @@ def command(
             "--param",
             "-p",
             metavar="NAME",
-            help="With --wide, a column for this param. Takes wildcards ('*': all); repeatable.",
+            help="With --wide, add a column for this param, or for all with `'*'`. Repeatable.",
         ),
     ] = None,
 ) -> None:
-    """Write a table as CSV, JSON lines or Parquet, TensorBoard logs, rich values or a profile."""
+    """Write data out as CSV, JSON lines, Parquet or TensorBoard logs.
+
+    `--format media` writes images, tables, texts and histograms as files, and `--format
+    speedscope` writes stacks for a flame graph.
+
+    Example: `otel-ml export -e resnet --wide -o sweep.csv`
+    """
     output = None if output == Path("-") else output
     file_format = _format(file_format, output)
     if param and not wide:

@@ -37,17 +37,24 @@ def command(
     source: Annotated[
         str,
         typer.Argument(
-            metavar="PATH", help="A log, a folder to look for logs in, or sqlite:///mlflow.db."
+            metavar="PATH", help="A log file, a folder to search for logs, or sqlite:///mlflow.db."
         ),
     ],
     directory: Annotated[
         str | None,
-        typer.Option(metavar="DIR", help="The archive. Or OTEL_ML_DIRECTORY, or otel-ml-data."),
+        typer.Option(
+            metavar="DIR",
+            help="The folder to import into. Default: $OTEL_ML_DIRECTORY, or otel-ml-data.",
+        ),
     ] = None,
     experiment: Annotated[
         str | None,
         typer.Option(
-            "--experiment", "-e", metavar="NAME", help="Left out: the project's or folder's name."
+            "--experiment",
+            "-e",
+            metavar="NAME",
+            help="The experiment to import into. Default: a W&B or MLflow run's own, or else the "
+            "folder's name.",
         ),
     ] = None,
     metric: Annotated[
@@ -56,15 +63,16 @@ def command(
             "--metric",
             "-m",
             metavar="NAME",
-            help="Take only this name or wildcard from printed logs; repeat for more.",
+            help="From printed logs, take only this metric, or those that match a wildcard. "
+            "Repeatable. Default: all.",
         ),
     ] = None,
     pattern: Annotated[
         list[str] | None,
         typer.Option(
             metavar="REGEX",
-            help=r"Read printed logs by its named groups, as in 's:(?P<step>\d+) l:(?P<loss>\S+)'; "
-            "repeat for more.",
+            help="Read printed logs with this regular expression. Its groups name the metrics: "
+            r"`'s:(?P<step>\d+) l:(?P<loss>\S+)'`. Repeatable. Default: detect the layout.",
         ),
     ] = None,
     trial_depth: Annotated[
@@ -72,19 +80,23 @@ def command(
         typer.Option(
             metavar="N",
             min=0,
-            help="Make one trial of the event files in and under each folder N levels below PATH.",
+            help="Make one trial of all TensorBoard files under each folder that is N levels below "
+            "PATH. Default: detect the runs.",
         ),
     ] = None,
-    send_to: Annotated[
-        list[str] | None,
-        typer.Option(metavar="URI", help="A destination; repeat for more. Or OTEL_ML_SEND_TO."),
-    ] = None,
+    send_to: common.SendToOption = None,
     follow: Annotated[
-        bool, typer.Option("--follow", help="Keep reading as files grow, until stopped.")
+        bool, typer.Option("--follow", help="Keep importing as the files grow, until stopped.")
     ] = False,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Read W&B, MLflow, TensorBoard, Tune, Trainer, CSV, JSON and printed logs, and NCCL dumps."""
+    """Import runs from W&B, MLflow, TensorBoard and log files.
+
+    Also reads the logs of Ray Tune and Hugging Face's Trainer, CSV, JSON, printed training logs,
+    and PyTorch's Flight Recorder (NCCL) dumps. Importing again adds only what is new.
+
+    Example: `otel-ml import runs/ -e resnet`
+    """
     from otel_ml._convert.importing.formats.patterns import compile_patterns
     from otel_ml._convert.importing.importer import Importer
     from otel_ml._convert.importing.options import ImportOptions

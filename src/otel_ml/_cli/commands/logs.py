@@ -11,19 +11,32 @@ from otel_ml._cli import common
 def command(
     archive: common.OptionalArchiveArgument = None,
     trial: common.TrialArgument = None,
-    experiment: common.ExperimentOption = None,
+    experiment: common.ExperimentOfTrialOption = None,
     rank: Annotated[
-        int | None, typer.Option("--rank", metavar="N", min=0, help="Only this rank.")
+        int | None,
+        typer.Option(
+            "--rank", metavar="N", min=0, help="Only this rank's lines. Default: all ranks."
+        ),
     ] = None,
     follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Go on printing until the trial has ended.")
+        bool,
+        typer.Option("--follow", "-f", help="Keep printing new lines until the trial has ended."),
     ] = False,
     node: Annotated[
         str | None,
-        typer.Option(metavar="ID", help="In place of a trial: a Ray node's set-up, by id or IP."),
+        typer.Option(
+            metavar="ID",
+            help="Print a Ray node's set-up log instead, by its id or IP. `watch --ray` records "
+            "these.",
+        ),
     ] = None,
 ) -> None:
-    """Print what a trial's ranks wrote to the console, or how a node was set up."""
+    """Print a trial's console output, from all ranks.
+
+    Output is recorded under `otel-ml run`, or with `init(capture="default,console")`.
+
+    Example: `otel-ml logs baseline --rank 0 --follow`
+    """
     from otel_ml._cli import log_of_node, log_printer, log_waiting
 
     if node is not None:

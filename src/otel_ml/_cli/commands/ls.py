@@ -24,17 +24,30 @@ def command(
     experiment: common.ExperimentOption = None,
     status: Annotated[
         list[str] | None,
-        typer.Option("--status", metavar="STATUS", help=f"{', '.join(_STATUSES)}. Repeatable."),
+        typer.Option(
+            "--status",
+            metavar="STATUS",
+            help=f"Only trials with this status: {', '.join(_STATUSES)}. Repeatable.",
+        ),
     ] = None,
-    metric: metric_names.MetricOption = None,
+    metric: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--metric",
+            "-m",
+            metavar="NAME",
+            help="Show this metric, or those that match, as in `'val/*'`. Repeatable. Default: as "
+            "many as fit.",
+        ),
+    ] = None,
     sort: Annotated[
         str | None,
         typer.Option(
             "--sort",
             "-s",
             metavar="KEY",
-            help="A metric (best first), METRIC:last, a param, or one of: experiment, trial, "
-            "status, start, duration, step, attempts.",
+            help="Sort by a metric (best first), METRIC:last, a param, or one of experiment, "
+            "trial, status, start, duration, step and attempts. Default: start.",
         ),
     ] = None,
     reverse: Annotated[bool, typer.Option("--reverse", "-r", help="Reverse the order.")] = False,
@@ -43,7 +56,8 @@ def command(
         typer.Option(
             "--mode",
             metavar="NAME=MODE",
-            help="Whether a metric is best at its min or its max, as in score=max. Repeatable.",
+            help="Say whether a metric is best at its min or max, as in score=max. Repeatable. "
+            "Default: as recorded, or known from names such as loss and acc.",
         ),
     ] = None,
     as_json: common.JsonOption = False,
@@ -53,20 +67,26 @@ def command(
             "--param",
             "-p",
             metavar="NAME",
-            help="Only this param. Takes wildcards; repeatable. Left out: those that vary.",
+            help="Show this param, or those that match a wildcard. Repeatable. Default: those that "
+            "differ between trials.",
         ),
     ] = None,
     tag: Annotated[
         list[str] | None,
         typer.Option(
-            "--tag", metavar="NAME", help="Only trials with this tag; repeated, with all."
+            "--tag",
+            metavar="NAME",
+            help="Only trials with this tag. If repeated, a trial needs all of them.",
         ),
     ] = None,
     hidden: Annotated[
-        bool, typer.Option("--hidden", help="Only the trials that `rm` has hidden.")
+        bool, typer.Option("--hidden", help="List only the trials that `otel-ml rm` has hidden.")
     ] = False,
 ) -> None:
-    """List trials with their status, params, and last and best values."""
+    """List trials, with their status, params, and last and best values.
+
+    Example: `otel-ml ls -e resnet --sort val/acc`
+    """
     for name in status or ():
         if name not in _STATUSES:
             raise common.unknown("status", name, _STATUSES)

@@ -10,11 +10,17 @@ from otel_ml._cli import common
 def command(
     words: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[ARCHIVE] TRIAL TEXT", help="An empty TEXT clears the notes."),
+        typer.Argument(
+            metavar="[ARCHIVE] TRIAL TEXT",
+            help=f"TEXT is the new notes, or empty to clear them. {common.ARCHIVE_HELP}",
+        ),
     ] = None,
-    experiment: common.ExperimentOption = None,
+    experiment: common.ExperimentOfTrialOption = None,
 ) -> None:
-    """Replace the notes on a trial."""
+    """Replace the notes on a trial.
+
+    Example: `otel-ml note baseline "Used in the paper"`
+    """
     from otel_ml._cli.edited_trial import EditedTrial
     from otel_ml._model.labels import check_notes
 

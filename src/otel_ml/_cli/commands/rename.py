@@ -9,10 +9,21 @@ from otel_ml._cli import common, render
 
 
 def command(
-    words: Annotated[list[str] | None, typer.Argument(metavar="[ARCHIVE] TRIAL NAME")] = None,
-    experiment: common.ExperimentOption = None,
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[ARCHIVE] TRIAL NAME",
+            help=f"NAME is the new name of TRIAL. {common.ARCHIVE_HELP}",
+        ),
+    ] = None,
+    experiment: common.ExperimentOfTrialOption = None,
 ) -> None:
-    """Change the name that is shown for a trial. Scripts go on using the recorded one."""
+    """Change the name under which a trial is shown.
+
+    The recorded name stays in the data, and a script still uses it to resume the trial.
+
+    Example: `otel-ml rename lr-0.1 baseline`
+    """
     from otel_ml._cli.edited_trial import EditedTrial
     from otel_ml._model.params import check_name
 

@@ -18,15 +18,29 @@ if TYPE_CHECKING:
 
 
 def command(
-    words: Annotated[list[str] | None, typer.Argument(metavar="[ARCHIVE] TRIAL")] = None,
-    experiment: common.ExperimentOption = None,
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[ARCHIVE] TRIAL",
+            help=f"TRIAL is a name that `otel-ml ls` lists. {common.ARCHIVE_HELP}",
+        ),
+    ] = None,
+    experiment: common.ExperimentOfTrialOption = None,
     undo: Annotated[bool, typer.Option("--undo", help="Show a hidden trial again.")] = False,
     purge: Annotated[
-        bool, typer.Option("--purge", help="Delete its records for good, after asking.")
+        bool,
+        typer.Option(
+            "--purge", help="Delete the trial's data, after asking. This cannot be undone."
+        ),
     ] = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Purge without asking.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="With --purge, do not ask.")] = False,
 ) -> None:
-    """Hide a trial, or with --purge delete it. `ls --hidden` lists the hidden ones."""
+    """Hide a trial, or delete it with `--purge`.
+
+    A hidden trial keeps its data. `ls --hidden` lists such trials, and `--undo` brings one back.
+
+    Example: `otel-ml rm baseline`
+    """
     from otel_ml._cli.edited_trial import EditedTrial
 
     uri, (name,) = common.archive_then(words, 1, "rm otel-ml-data TRIAL")

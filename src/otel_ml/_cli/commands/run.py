@@ -15,57 +15,136 @@ def _option(*flags: str, metavar: str | None = None, help: str) -> Any:
 
 
 def command(
-    words: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND...")] = None,
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="-- COMMAND...", help="The command to run, and its arguments."),
+    ] = None,
     experiment: Annotated[
-        str | None, _option("--experiment", "-e", metavar="NAME", help="The experiment.")
+        str | None,
+        _option(
+            "--experiment",
+            "-e",
+            metavar="NAME",
+            help='The group of trials that this one belongs to. Default: "default".',
+        ),
     ] = None,
     trial: Annotated[
-        str | None, _option("--trial", "-t", metavar="NAME", help="Again: a new attempt of it.")
+        str | None,
+        _option(
+            "--trial",
+            "-t",
+            metavar="NAME",
+            help="A name for this training run. Using a name again adds an attempt to that trial. "
+            "Default: the launcher's job id, or the time and a random suffix.",
+        ),
     ] = None,
-    params: Annotated[str | None, _option(metavar="JSON", help="The trial's parameters.")] = None,
+    params: Annotated[
+        str | None, _option(metavar="JSON", help='Hyperparameters to store, as in `{"lr": 0.001}`.')
+    ] = None,
     directory: Annotated[
-        str | None, _option(metavar="FOLDER", help="Where to record. Left out: otel-ml-data.")
+        str | None, _option(metavar="DIR", help="The folder to record into. Default: otel-ml-data.")
     ] = None,
     send_to: Annotated[
-        list[str] | None, _option(metavar="URI", help="A destination; repeat for more.")
+        list[str] | None,
+        _option(
+            metavar="URI",
+            help="Also send the data to this destination, such as s3://bucket/prefix or "
+            "http://localhost:4318. Repeatable. Default: $OTEL_EXPORTER_OTLP_ENDPOINT, if "
+            "set.",
+        ),
     ] = None,
     capture: Annotated[
         list[str] | None,
         _option(
             metavar="NAMES",
-            help="Of stacks, gc, provenance, diff, console, exits, phases and trackers. "
-            "Left out: all. `all,-console` leaves one out.",
+            help="What to record, separated by commas: stacks, gc, provenance, diff, console, "
+            "exits, phases, trackers. `all,-console` leaves one out. Default: all.",
         ),
     ] = None,
-    alarms: Annotated[str | None, _option(metavar="FILE", help="A file of rules.")] = None,
+    alarms: Annotated[
+        str | None,
+        _option(metavar="FILE", help="A TOML file of alarm rules to check while the job runs."),
+    ] = None,
     checkpoints: Annotated[
-        str | None, _option(metavar="URI", help="The store for `ctx.checkpoint`.")
+        str | None,
+        _option(
+            metavar="URI", help="The folder or s3://bucket/prefix in which `ctx.checkpoint` saves."
+        ),
     ] = None,
     modes: Annotated[
-        str | None, _option(metavar="JSON", help='Which way is better: {"margin": "max"}.')
+        str | None,
+        _option(
+            metavar="JSON",
+            help='Whether a metric is best at its min or max, as in `{"margin": "max"}`. Default: '
+            "known from names such as loss and acc.",
+        ),
     ] = None,
-    rank: Annotated[int | None, _option(help="For a launcher that we do not know.")] = None,
-    world_size: Annotated[int | None, _option(help="With --rank.")] = None,
+    rank: Annotated[
+        int | None,
+        _option(
+            metavar="N",
+            help="The rank of this process. Default: from torchrun, Slurm or MPI, or else 0.",
+        ),
+    ] = None,
+    world_size: Annotated[
+        int | None,
+        _option(metavar="N", help="The number of ranks. Default: from the launcher, or else 1."),
+    ] = None,
     sample_interval_s: Annotated[
-        float | None, _option(help="Between GPU and host samples. 0: none.")
+        float | None,
+        _option(
+            metavar="SECONDS", help="Time between GPU and host readings, or 0 for none. Default: 2."
+        ),
     ] = None,
-    close_timeout_s: Annotated[float | None, _option(help="For sending at the end.")] = None,
-    queue_size: Annotated[int | None, _option(help="Values that may wait for the disk.")] = None,
-    max_disk_mb: Annotated[float | None, _option(help="For each journal.")] = None,
+    close_timeout_s: Annotated[
+        float | None,
+        _option(
+            metavar="SECONDS", help="How long to keep sending after the job ends. Default: 10."
+        ),
+    ] = None,
+    queue_size: Annotated[
+        int | None,
+        _option(
+            metavar="N",
+            help="How many values may wait in memory to be written. More are dropped. Default: "
+            "2000000.",
+        ),
+    ] = None,
+    max_disk_mb: Annotated[
+        float | None,
+        _option(metavar="MB", help="Disk space for each process's records. Default: 10000."),
+    ] = None,
     strict: Annotated[
-        bool | None, _option("--strict", help="For a script that calls `init`.")
+        bool | None,
+        _option(
+            "--strict",
+            help="If the script calls init(), make flush() and close() raise when data was lost.",
+        ),
     ] = None,
     handle_sigterm: Annotated[
-        bool | None, _option("--handle-sigterm", help="SIGTERM raises SystemExit in each rank.")
+        bool | None,
+        _option(
+            "--handle-sigterm",
+            help="Turn SIGTERM into SystemExit in each rank, so that it closes cleanly.",
+        ),
     ] = None,
     tags: Annotated[
-        list[str] | None, _option("--tag", "--tags", metavar="NAME", help="A tag; repeat for more.")
+        list[str] | None,
+        _option("--tag", "--tags", metavar="NAME", help="A tag for the trial. Repeatable."),
     ] = None,
-    notes: Annotated[str | None, _option(metavar="TEXT", help="Notes on the trial.")] = None,
+    notes: Annotated[
+        str | None, _option(metavar="TEXT", help="Free text to store with the trial.")
+    ] = None,
 ) -> None:
-    """Run any command, and record its steps, stacks, console and end. No edits are needed.
+    """Run a training command and record it, with no changes to its code.
 
-    Each option is also read from its variable, such as OTEL_ML_SEND_TO.
+    Records each rank's step times, stacks, console output and exit, GPU and host readings, and
+    what the script logs to W&B, TensorBoard or MLflow. Exits with the command's exit code.
+
+    Options go before the command. Each can also be set by a variable, such as OTEL_ML_SEND_TO for
+    `--send-to`.
+
+    Example: `otel-ml run -e llama -- torchrun --nproc-per-node 8 train.py`
     """
     arguments = {name: value for name, value in locals().items() if name != "words"}
     if not words:

@@ -6,20 +6,35 @@ from typing import Annotated
 import typer
 
 from otel_ml._base.errors import ArchiveError, ConfigError
-from otel_ml._cli import common, metric_names, render
+from otel_ml._cli import common, render
 
 
 def command(
     archive: common.OptionalArchiveArgument = None,
     trial: common.TrialArgument = None,
-    experiment: common.ExperimentOption = None,
-    metric: metric_names.MetricOption = None,
+    experiment: common.ExperimentOfTrialOption = None,
+    metric: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--metric",
+            "-m",
+            metavar="NAME",
+            help="Draw this metric, or those that match, as in `'val/*'`. Repeatable. Default: up "
+            "to six.",
+        ),
+    ] = None,
     diff: Annotated[
-        bool, typer.Option("--diff", help="Print only its uncommitted changes, for git apply.")
+        bool,
+        typer.Option(
+            "--diff", help="Print only the uncommitted changes that it ran with, for `git apply`."
+        ),
     ] = False,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Show one trial: its params, curves, attempts, GPUs, checkpoints and what made it."""
+    """Show one trial: its params, curves, restarts, GPUs, checkpoints and code version.
+
+    Example: `otel-ml show baseline --metric 'val/*'`
+    """
     from otel_ml._cli import trial_choice, trial_facts, trial_page
 
     if diff and as_json:

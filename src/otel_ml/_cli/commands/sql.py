@@ -14,13 +14,18 @@ _MAX_ROWS = 1_000
 
 def command(
     archive: common.OptionalArchiveArgument = None,
-    query: Annotated[str | None, typer.Argument(metavar="QUERY", help="DuckDB SQL.")] = None,
+    query: Annotated[
+        str | None, typer.Argument(metavar="QUERY", help="The query, in DuckDB's SQL.")
+    ] = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Query an archive with SQL.
+    """Query the recorded data with SQL.
 
     The tables are trials, attempts, metrics, curves, summary, media, samples, spans, events,
-    stacks, logs, findings and goodput. The query "describe trials" lists the columns of one.
+    stacks, logs, findings and goodput. The query "describe trials" lists a table's columns. Up to
+    1,000 rows are printed, or all with `--json`.
+
+    Example: `otel-ml sql "select trial, name, best from summary"`
     """
     import pyarrow as pa
 

@@ -42,21 +42,49 @@ def command(
     archive: Annotated[
         str | None,
         typer.Argument(
-            metavar="ARCHIVE", help="A folder, or s3://bucket/prefix. Left out: the live cluster."
+            metavar="ARCHIVE",
+            help="The recorded data: a folder, or s3://bucket/prefix. Default: ask the running "
+            "cluster.",
         ),
     ] = None,
     at: Annotated[
         str | None,
-        typer.Option(metavar="TIME", help="As recorded at 2026-03-01T14:05, 14:05, or 10m ago."),
+        typer.Option(
+            metavar="TIME",
+            help="Show the status as recorded at this time: 2026-03-01T14:05, 14:05, or 10m for "
+            "ten minutes ago. Default: the latest.",
+        ),
     ] = None,
-    experiment: common.ExperimentOption = None,
+    experiment: Annotated[
+        str | None,
+        typer.Option(
+            "--experiment",
+            "-e",
+            metavar="NAME",
+            help="Show the status that was recorded with this experiment.",
+        ),
+    ] = None,
     address: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="The live head. Or RAY_ADDRESS.")
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="The running cluster's head node. Default: $RAY_ADDRESS, or the cluster on this "
+            "machine.",
+        ),
     ] = None,
-    watch: Annotated[bool, typer.Option("--watch", help="Print again at each change.")] = False,
+    watch: Annotated[
+        bool,
+        typer.Option("--watch", help="Print the status again whenever it changes, until stopped."),
+    ] = False,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Show a Ray cluster's nodes, failures, usage and demands."""
+    """Show a Ray cluster's nodes, failures, and resources used and requested.
+
+    Asks the running cluster. With ARCHIVE, `--at` or `--experiment`, shows what was recorded
+    instead.
+
+    Example: `otel-ml status otel-ml-data --at 10m`
+    """
     recorded = archive is not None or at is not None or experiment is not None
     if recorded and address is not None:
         raise ConfigError("--address asks a live cluster. Leave it out to read an archive.")

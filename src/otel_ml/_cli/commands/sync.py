@@ -7,25 +7,39 @@ from typing import Annotated
 import typer
 
 from otel_ml._base.errors import ConfigError, Error
+from otel_ml._cli import common, render
 
 
 def command(
-    directory: Annotated[Path, typer.Argument(help="The folder that was recorded to.")],
-    send_to: Annotated[
-        list[str] | None,
-        typer.Option(metavar="URI", help="A destination; repeat for more. Or OTEL_ML_SEND_TO."),
-    ] = None,
-    follow: Annotated[bool, typer.Option("--follow", help="Keep sending until stopped.")] = False,
+    directory: Annotated[
+        Path,
+        typer.Argument(
+            metavar="DIRECTORY", help="The folder that the job recorded into, such as otel-ml-data."
+        ),
+    ],
+    send_to: common.SendToOption = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Keep sending new data until stopped.")
+    ] = False,
     from_start: Annotated[
-        bool, typer.Option("--from-start", help="Also send what was delivered before.")
+        bool,
+        typer.Option(
+            "--from-start", help="Send everything again, including what was delivered before."
+        ),
     ] = False,
     timeout_s: Annotated[
-        float, typer.Option(min=0, help="Give up after this long without progress.")
+        float,
+        typer.Option(metavar="SECONDS", min=0, help="Give up after this long without progress."),
     ] = 30,
 ) -> None:
-    """Send what is left after a crash or an offline run. Safe beside a live job."""
+    """Send recorded data that a destination does not have yet.
+
+    Use it after a crash, an outage or an offline run. It is safe while the job runs. Exits with 1
+    if something could not be delivered.
+
+    Example: `otel-ml sync otel-ml-data --send-to s3://bucket/runs`
+    """
     from otel_ml._base import settings
-    from otel_ml._cli import render
     from otel_ml._destinations import sync
     from otel_ml._format import layout
 

@@ -10,7 +10,13 @@ from otel_ml._cli import common, render
 
 
 def command(
-    words: Annotated[list[str] | None, typer.Argument(metavar="[ARCHIVE] TRIAL")] = None,
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[ARCHIVE] TRIAL",
+            help=f"TRIAL is a name that `otel-ml ls` lists. {common.ARCHIVE_HELP}",
+        ),
+    ] = None,
     add: Annotated[
         list[str] | None, typer.Option("--add", metavar="NAME", help="A tag to add. Repeatable.")
     ] = None,
@@ -18,9 +24,12 @@ def command(
         list[str] | None,
         typer.Option("--remove", metavar="NAME", help="A tag to remove. Repeatable."),
     ] = None,
-    experiment: common.ExperimentOption = None,
+    experiment: common.ExperimentOfTrialOption = None,
 ) -> None:
-    """Add or remove tags of a trial, and print those that it has."""
+    """Add or remove a trial's tags, and print the ones that it has.
+
+    Example: `otel-ml tag baseline --add best`
+    """
     from otel_ml._cli.edited_trial import EditedTrial
     from otel_ml._model.labels import check_tags
     from otel_ml._model.params import encodable

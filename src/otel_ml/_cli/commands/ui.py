@@ -29,24 +29,44 @@ def command(
     archive: common.ArchiveArgument = common.DEFAULT_ARCHIVE,
     experiment: Annotated[
         str | None,
-        typer.Option("--experiment", "-e", metavar="NAME", help="Open, or export, only this one."),
+        typer.Option(
+            "--experiment",
+            "-e",
+            metavar="NAME",
+            help="Open, or export, only this experiment. Default: all.",
+        ),
     ] = None,
     port: Annotated[
         int | None,
-        typer.Option(metavar="N", min=0, max=65535, help="Left out: 8417, or else a free one."),
+        typer.Option(
+            metavar="N",
+            min=0,
+            max=65535,
+            help="The port to listen on. Default: 8417, or a free one if that is taken.",
+        ),
     ] = None,
     host: Annotated[
         str | None,
         typer.Option(
-            metavar="ADDRESS", help="Left out: 127.0.0.1. Beyond loopback, needs a token."
+            metavar="ADDRESS",
+            help="The address to listen on. Beyond loopback, visitors need a token: "
+            "$OTEL_ML_UI_TOKEN, or one that is printed on a terminal. Default: 127.0.0.1.",
         ),
     ] = None,
     export: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Write one self-contained HTML file, and serve nothing."),
+        typer.Option(
+            metavar="FILE",
+            help="Write the page as one self-contained HTML file, instead of serving it.",
+        ),
     ] = None,
 ) -> None:
-    """Show experiments in the browser: verdict, trials, curves, GPUs and cluster."""
+    """Serve a web page of curves, trials, GPU readings and findings.
+
+    Prints the address to open in your browser. Needs the `ui` extra.
+
+    Example: `otel-ml ui s3://bucket/runs -e llama`
+    """
     if export and (host is not None or port is not None):
         raise ConfigError("--export serves nothing. Leave out --host and --port.")
     for module in ("plotly", "starlette", "uvicorn"):

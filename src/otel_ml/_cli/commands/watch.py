@@ -29,30 +29,53 @@ if TYPE_CHECKING:
 def command(
     archive: ArchiveArgument = common.DEFAULT_ARCHIVE,
     *,
-    rules: Annotated[Path | None, typer.Option(metavar="FILE", help="The alarms, in TOML.")] = None,
+    rules: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A TOML file of alarm rules.")
+    ] = None,
     ray: Annotated[
         str | None,
         typer.Option(
-            metavar="HOST:PORT", help="Also record this Ray cluster. auto: RAY_ADDRESS, or here."
+            metavar="HOST:PORT",
+            help="Also record the status of the Ray cluster with this head node. `auto` means "
+            "$RAY_ADDRESS, or the cluster on this machine.",
         ),
     ] = None,
     experiment: ExperimentOption = None,
     replay: Annotated[
-        bool, typer.Option("--replay", help="Only show when the rules would have fired.")
+        bool,
+        typer.Option(
+            "--replay",
+            help="Print when the rules would have fired in the past, and exit. Runs no action.",
+        ),
     ] = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Follow and record, but carry out no action.")
+        bool, typer.Option("--dry-run", help="Record the alarms that fire, but run no action.")
     ] = False,
     delay_s: Annotated[
         float | None,
-        typer.Option(min=0, max=86_400, help="How late records can be. Folder: 2. S3: 75."),
+        typer.Option(
+            metavar="SECONDS",
+            min=0,
+            max=86_400,
+            help="How long to wait for late records before checking the rules. Default: 2 for a "
+            "folder, 75 for S3.",
+        ),
     ] = None,
     prometheus: Annotated[
-        bool, typer.Option("--prometheus", help="Print the rules as Prometheus alerting rules.")
+        bool,
+        typer.Option(
+            "--prometheus", help="Print the rules as Prometheus alerting rules, and exit."
+        ),
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Follow an archive and act on alarms. Also catches jobs that hang or die."""
+    """Check alarm rules from outside the job, which also catches hangs and kills.
+
+    Follows the recorded data until stopped, and runs the actions of each alarm that fires. Give
+    `--rules`, `--ray` or both.
+
+    Example: `otel-ml watch s3://bucket/runs --rules rules.toml`
+    """
     from otel_ml._alarms.language.rules import load
 
     if ray is not None and (replay or prometheus):

@@ -25,10 +25,20 @@ def command(
     as_json: common.JsonOption = False,
     price: Annotated[
         float | None,
-        typer.Option(metavar="AMOUNT", min=0, help="Of one GPU-hour, to give the loss in money."),
+        typer.Option(
+            metavar="AMOUNT",
+            min=0,
+            help="The price of one GPU-hour, to show lost time as money too.",
+        ),
     ] = None,
 ) -> None:
-    """Say where the time went, and what held an experiment back: which rank, and which line."""
+    """Explain why training was slow, hung or failed: which rank, and which line.
+
+    Shows where the time went, then each problem that was found, with its cost and what to do about
+    it.
+
+    Example: `otel-ml why -e llama`
+    """
     from otel_ml import _analysis
 
     opened = common.open_archive(archive)

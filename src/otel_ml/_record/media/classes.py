@@ -9,8 +9,8 @@ from otel_ml._record.media.value import RichValue, Snapshot, snapshot_of_text
 class Histogram(RichValue):
     """The distribution of an array, tensor or list of numbers, as a value for `report`.
 
-    It is counted now, and on a GPU without waiting for it. NaN and infinity are counted apart.
-    Never raises: `report` counts and explains what cannot be used.
+    The bins are counted at once, without waiting for a GPU. NaN and infinity get their own count.
+    Never raises: `report` skips unusable input with a warning.
     """
 
     __slots__ = ()
@@ -31,7 +31,7 @@ class Text(RichValue):
 class Table(RichValue):
     """Dicts, lists with `columns`, or a DataFrame, as a value for `report`.
 
-    The rows are copied now. Never raises: `report` counts and explains what cannot be used.
+    The rows are copied now. Never raises: `report` skips unusable input with a warning.
     """
 
     __slots__ = ()
@@ -43,7 +43,7 @@ class Table(RichValue):
 class Image(RichValue):
     """An array or tensor, a PIL image or the path of an image file, as a value for `report`.
 
-    It is copied now. Never raises: `report` counts and explains what cannot be used.
+    It is copied now. Never raises: `report` skips unusable input with a warning.
     """
 
     __slots__ = ()
