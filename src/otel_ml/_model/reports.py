@@ -86,7 +86,8 @@ class Reports:
 
     @classmethod
     def from_state(cls, state: list[Any]) -> "Reports":
-        reports = cls(*state[:-1])
+        # Older parts have nanoseconds here.
+        reports = cls(*map(whole_microseconds, state[:2]), *state[2:-1])
         reports.shapes = {tuple(names): list(known) for names, known in state[-1]}
         return reports
 

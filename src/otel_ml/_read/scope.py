@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from otel_ml._model.attempts import Attempt
-from otel_ml._model.records import whole_microseconds
 from otel_ml._model.runs import Run
 from otel_ml._model.trials import Trial
 from otel_ml._read import workers
@@ -80,9 +79,8 @@ class Scope:
                 host = start.runs[0].host
                 reports = [run.reports for run in start.everyone if run.reports]
                 if start.trains and reports:
-                    # Rounded like the points' times. An older part's summary has nanoseconds.
-                    first_ns = whole_microseconds(min(r.first_ns for r in reports))
-                    last_ns = whole_microseconds(max(r.last_ns for r in reports))
+                    first_ns = min(r.first_ns for r in reports)
+                    last_ns = max(r.last_ns for r in reports)
                     lag_of_host[host] = max(0, reached_ns + 1 - first_ns)
                     reached_ns = last_ns + lag_of_host[host]
                 lags.append(lag_of_host.get(host, 0))
