@@ -2,6 +2,7 @@
 
 import pathlib
 import random
+import re
 import shutil
 
 import pytest
@@ -24,6 +25,7 @@ from support.parts import (
 )
 
 SEEDS = [*range(1, 13), *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(13, 400))]
+NUMBER = re.compile(r"(?<=': )(-?\d+\.\d+(?:e-\d+)?)")
 
 
 def arrivals(rng):
@@ -54,6 +56,17 @@ def records_of(archive):
     return sorted((one.origin.writer, one.seq, type(one).__name__) for one in records)
 
 
+def assert_equal(tables, expected, may_prune):
+    """Once their OTLP is pruned, reports have whole microseconds, and so may durations."""
+    tables, expected = dict(tables), dict(expected)
+    for name in ("trials", "goodput", "findings") if may_prune else ():
+        found, wanted = (NUMBER.split("".join(one.pop(name))) for one in (tables, expected))
+        assert found[::2] == wanted[::2]
+        for number, other in zip(found[1::2], wanted[1::2], strict=True):
+            assert float(number) == pytest.approx(float(other), abs=3e-6, rel=0)
+    assert tables == expected
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_every_table_is_the_same_with_no_parts_some_and_all(seed, small_parts):
     rng, may_prune = random.Random(seed), seed % 2
@@ -68,8 +81,8 @@ def test_every_table_is_the_same_with_no_parts_some_and_all(seed, small_parts):
 
     def assert_same():
         expected = tables_of(otel_ml.read("plain"))
-        assert tables_of(otel_ml.read("compacted")) == expected
-        assert tables_of(follower) == expected
+        assert_equal(tables_of(otel_ml.read("compacted")), expected, may_prune)
+        assert_equal(tables_of(follower), expected, may_prune)
 
     for number, (key, data) in enumerate(everything):
         append("plain", key, data)
@@ -100,7 +113,7 @@ def test_every_table_is_the_same_with_no_parts_some_and_all(seed, small_parts):
     assert_same()
     compact("compacted", *["--prune"] * may_prune)
     expected = read_afresh("plain")
-    assert read_afresh("compacted") == expected
-    assert tables_of(follower) == expected
+    assert_equal(read_afresh("compacted"), expected, may_prune)
+    assert_equal(tables_of(follower), expected, may_prune)
     assert globbed("compacted") == stored_points("plain")
     assert records_of("compacted") == records_of("plain")

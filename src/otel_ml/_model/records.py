@@ -17,11 +17,6 @@ CHECKPOINT_DELETED = "otel_ml.checkpoint.deleted"
 SPAN_SCOPE = "otel_ml.scope"
 
 
-def whole_microseconds(time_ns: int) -> int:
-    """Rounded down, as a Parquet part keeps the time of a report or a sample."""
-    return time_ns // 1000 * 1000
-
-
 @dataclass(frozen=True, slots=True)
 class Origin:
     """The writer that a record came from: its OTel resource."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from otel_ml._model.names import is_timer
-from otel_ml._model.records import Block, whole_microseconds
+from otel_ml._model.records import Block
 
 # Enough to tell training from evaluation. They bound the summary of a run of any width.
 MAX_NAMES = 32
@@ -26,7 +26,7 @@ class Extent(NamedTuple):
 
 @dataclass(slots=True)
 class Reports:
-    """Takes blocks in any order. Times are whole microseconds, as they are after pruning."""
+    """Takes blocks in any order."""
 
     first_ns: int
     last_ns: int
@@ -39,8 +39,9 @@ class Reports:
 
     @classmethod
     def starting_with(cls, block: Block) -> "Reports":
-        first_ns, last_ns = whole_microseconds(block.times_ns[0]), whole_microseconds(block.time_ns)
-        return cls(first_ns, last_ns, block.steps[-1], block.origin.writer, block.seq)
+        return cls(
+            block.times_ns[0], block.time_ns, block.steps[-1], block.origin.writer, block.seq
+        )
 
     @property
     def lowest_step(self) -> int:
@@ -50,8 +51,8 @@ class Reports:
         """Returns whether the block shows new names, or that a name has more than one step."""
         steps, times, writer = block.steps, block.times_ns, block.origin.writer
         if times[0] < self.first_ns:
-            self.first_ns = whole_microseconds(times[0])
-        self._note_last(whole_microseconds(times[-1]), steps[-1], writer, block.seq)
+            self.first_ns = times[0]
+        self._note_last(times[-1], steps[-1], writer, block.seq)
         self.rows += len(steps)
         is_news = False
         for names, rows, _ in block.tables:
@@ -86,8 +87,7 @@ class Reports:
 
     @classmethod
     def from_state(cls, state: list[Any]) -> "Reports":
-        # Older parts have nanoseconds here.
-        reports = cls(*map(whole_microseconds, state[:2]), *state[2:-1])
+        reports = cls(*state[:-1])
         reports.shapes = {tuple(names): list(known) for names, known in state[-1]}
         return reports
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from otel_ml._model.life_cycle import Heartbeat, RunEnd, RunStart, error_text
-from otel_ml._model.records import Block, Record, RunKey, Samples, whole_microseconds
+from otel_ml._model.records import Block, Record, RunKey
 from otel_ml._model.reports import Reports, has_only_early_timers
 from otel_ml._model.run_info import RunInfo
 
@@ -42,13 +42,12 @@ class Run:
 
     @classmethod
     def first_seen_in(cls, record: Record, key: RunKey) -> "Run":
-        time_ns = _time_of(record)
         return cls(
             key=key,
             writer=record.origin.writer,
             writer_host=record.origin.host,
-            start_ns=time_ns,
-            seen_ns=time_ns,
+            start_ns=record.time_ns,
+            seen_ns=record.time_ns,
             first_seq=record.seq,
         )
 
@@ -93,13 +92,14 @@ class Run:
 
     def observe(self, record: Record) -> bool:
         """Returns whether the record may change how the trial's runs make up attempts."""
-        time_ns = _time_of(record)
+        time_ns = record.time_ns
         if time_ns > self.seen_ns:
             self.seen_ns = time_ns
         if record.seq < self.first_seq and record.origin.writer == self.writer:
             self.first_seq = record.seq
         if self.info_seq is None:
-            self.start_ns = min(self.start_ns, _first_time_of(record))
+            began_ns = record.times_ns[0] if isinstance(record, Block) else time_ns
+            self.start_ns = min(self.start_ns, began_ns)
         if isinstance(record, Block):
             if has_only_early_timers(record):
                 return False
@@ -197,14 +197,3 @@ class Run:
         run.outcome = state["outcome"] and Outcome(*state["outcome"])
         run.reports = state["reports"] and Reports.from_state(state["reports"])
         return run
-
-
-def _time_of(record: Record) -> int:
-    """Reports and samples lose their nanoseconds when OTLP is pruned, which must change nothing."""
-    if isinstance(record, (Block, Samples)):
-        return whole_microseconds(record.time_ns)
-    return record.time_ns
-
-
-def _first_time_of(record: Record) -> int:
-    return whole_microseconds(record.times_ns[0]) if isinstance(record, Block) else _time_of(record)

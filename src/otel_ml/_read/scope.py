@@ -79,8 +79,9 @@ class Scope:
                 host = start.runs[0].host
                 reports = [run.reports for run in start.everyone if run.reports]
                 if start.trains and reports:
-                    first_ns = min(r.first_ns for r in reports)
-                    last_ns = max(r.last_ns for r in reports)
+                    # Points have their times in whole microseconds.
+                    first_ns = min(r.first_ns for r in reports) // 1000 * 1000
+                    last_ns = max(r.last_ns for r in reports) // 1000 * 1000
                     lag_of_host[host] = max(0, reached_ns + 1 - first_ns)
                     reached_ns = last_ns + lag_of_host[host]
                 lags.append(lag_of_host.get(host, 0))

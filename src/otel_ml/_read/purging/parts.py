@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 
 from otel_ml._base.errors import ArchiveError
 from otel_ml._format.segment import Position
-from otel_ml._model.records import Record
+from otel_ml._model.records import Block, Record, Samples
+from otel_ml._model.tracker import Tracker
 from otel_ml._read.coverage import FileRead, RecordSet
 from otel_ml._read.feed import FileRecords
 from otel_ml._read.purging.survey import Survey
@@ -37,6 +38,7 @@ def write_replacements(survey: Survey, plan: PurgePlan, tick: Callable[[], None]
 def _replace(part: StoredPart, plan: PurgePlan, safe: RecordSet, tick: Callable[[], None]) -> None:
     """Records with no number are left out: their files are never pruned."""
     numbered, met = part.coverage.held.numbered(), RecordSet()
+    tracker = Tracker(part.catalogue_state()["runs"])
 
     def write() -> None:
         for new in tail.close():
@@ -52,7 +54,7 @@ def _replace(part: StoredPart, plan: PurgePlan, safe: RecordSet, tick: Callable[
                     met.add(origin.writer, record.seq)
                     trial, run = (subject.trial, subject.run) if subject else (None, None)
                     if not plan.covers(origin.experiment, origin.writer, trial, run):
-                        yield record
+                        yield _with_exact_times(record, tracker)
             tick()
 
     tail = Tail(when_full=write)
@@ -62,3 +64,21 @@ def _replace(part: StoredPart, plan: PurgePlan, safe: RecordSet, tick: Callable[
         raise ArchiveError(
             f"Cannot purge, because {part.source.uri}/{part.key} does not give back its records."
         )
+
+
+def _with_exact_times(record: Record, tracker: Tracker) -> Record:
+    """Columns have microseconds, and a run's summary nanoseconds, which durations are made of."""
+    if not (isinstance(record, Block | Samples) and record.subject and record.subject.run):
+        return record
+    run = tracker.trials[record.origin.experiment, record.subject.trial].runs[record.subject.run]
+
+    def exact(time_ns: int, *known: int) -> int:
+        return next((one for one in known if one // 1000 * 1000 == time_ns), time_ns)
+
+    if isinstance(record, Samples):
+        record.time_ns = exact(record.time_ns, run.seen_ns, run.start_ns)
+    else:
+        first_ns, last_ns = (run.reports.first_ns, run.reports.last_ns) if run.reports else (0, 0)
+        record.times_ns[0] = exact(record.times_ns[0], first_ns, run.start_ns)
+        record.times_ns[-1] = exact(record.times_ns[-1], last_ns, run.seen_ns)
+    return record
