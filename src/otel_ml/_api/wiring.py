@@ -1,6 +1,7 @@
 """Puts a session together. `init` and the Ray callbacks both come through here."""
 
 import dataclasses
+import functools
 import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -14,6 +15,7 @@ from otel_ml._destinations import registry
 from otel_ml._destinations.latest import LatestValues
 from otel_ml._helper.collector import HelperCollector
 from otel_ml._helper.compaction_request import CompactionRequest
+from otel_ml._helper.remote_shipper import shipper_for_job
 from otel_ml._hooks.install import install
 from otel_ml._ray import worker as ray_worker
 from otel_ml._record.extensions import Collector, Extension
@@ -35,8 +37,11 @@ class Wiring:
         self._added: dict[Hashable, Extension] = {}
 
         def ship(folder: Path, health: Health) -> Delivery:
-            destinations = registry.open_all(options.send_to, self._latest)
-            self._delivery = Delivery(folder, options.directory, destinations, health, in_job=True)
+            destinations = registry.open_all(options.send_to, self._latest, for_job=True)
+            make = functools.partial(shipper_for_job, self._latest, options.close_timeout_s)
+            self._delivery = Delivery(
+                folder, options.directory, destinations, health, make_shipper=make
+            )
             return self._delivery
 
         self.session = Session(options, ship)
@@ -57,7 +62,9 @@ class Wiring:
             session, before = self.session, list(self.session.options.send_to)
             targets = before + [one for one in options.send_to if one not in before]
             if self._delivery and session.is_open:
-                opened = registry.open_all(targets, self._latest, already_open=len(before))
+                opened = registry.open_all(
+                    targets, self._latest, already_open=len(before), for_job=True
+                )
                 session.takers += self._delivery.add(opened)
             session.set_options(dataclasses.replace(options, send_to=targets))
             self.helper.refresh()

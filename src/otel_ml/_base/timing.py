@@ -29,6 +29,10 @@ class Deadline:
     def passed(self) -> bool:
         return time.monotonic() >= self._end
 
+    def excuse(self, seconds: float) -> None:
+        """That much of the time so far is no reason to say what is awaited."""
+        self._start += seconds
+
     def wait(
         self, done: threading.Event, what: str, at_most_s: float = math.inf, detail: str = ""
     ) -> bool:

@@ -1,12 +1,10 @@
 """What the AWS destinations share: a client that pauses for training, and its failures."""
 
 import contextlib
-import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from otel_ml._base.timing import yield_gil
-from otel_ml._destinations import timely
 from otel_ml._ship.destination import Blocked, Retry
 from otel_ml._storage import aws
 from otel_ml._storage.address import S3Address
@@ -46,6 +44,8 @@ def s3_storage(location: S3Address, name: str, timeout_s: float) -> S3Storage:
 
 
 def _add_hooks(client: Any) -> None:
+    from otel_ml._destinations import timely
+
     for stage in _STAGES:
         client.meta.events.register(stage, lambda **_: yield_gil())
     client.meta.events.register("before-parse", _insist_on_aws)
@@ -58,23 +58,6 @@ def _add_hooks(client: Any) -> None:
 def _send_body_at_once(request: Any, **_: Any) -> None:
     """botocore would read the answer to `Expect` itself, past the time limit. Bodies are small."""
     request.headers.pop("Expect", None)
-
-
-def rehearse(client: Any, call: Callable[[], object]) -> None:
-    """Make a call up to where it would be signed and sent, and no further.
-
-    The first one reads models and endpoint rules, for milliseconds at a time with the GIL held.
-    """
-
-    def answer(**_: Any) -> tuple[Any, dict[str, Any]]:
-        return types.SimpleNamespace(status_code=200), {"ResponseMetadata": {"HTTPStatusCode": 200}}
-
-    client.meta.events.register_last("before-call", answer)
-    try:
-        with contextlib.suppress(Exception):  # The first real call reports it.
-            call()
-    finally:  # Left in place, it would pass every upload off as done.
-        client.meta.events.unregister("before-call", answer)
 
 
 def _insist_on_aws(response_dict: dict[str, Any], **_: Any) -> None:

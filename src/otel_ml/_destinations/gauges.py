@@ -5,10 +5,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.metrics.v1.metrics_pb2 import AGGREGATION_TEMPORALITY_CUMULATIVE
-from opentelemetry.sdk.metrics import export
 from opentelemetry.sdk.resources import Resource
 
 from otel_ml._base.timing import yield_gil
@@ -43,6 +41,10 @@ def requests(gauges: Iterator[Gauge], start_ns: int) -> Iterator[bytes]:
 
 
 def _add_scope(request: ExportMetricsServiceRequest, origin: Origin) -> Any:
+    # Only in the process that sends: these are slow to load.
+    from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
+    from opentelemetry.sdk.metrics import export
+
     empty = export.ResourceMetrics(Resource(origin.resource), [], "")
     request.MergeFrom(encode_metrics(export.MetricsData([empty])))
     return request.resource_metrics[-1].scope_metrics.add(scope={"name": wire.SCOPE})

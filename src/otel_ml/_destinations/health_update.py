@@ -45,7 +45,7 @@ class HealthUpdate:
         `only_quiet` leaves those that are still being written to for a later call.
         """
         is_journal = functools.cache(_is_journal)  # Thousands of journals may share a folder.
-        for shipper in self._delivery.shippers:
+        for shipper in self._delivery.own_shippers:
             while shipper.served:
                 self._pending.add(_outermost(shipper.served.pop(), is_journal))
         deadline, added = deadline or Deadline(math.inf), False
@@ -67,7 +67,7 @@ class HealthUpdate:
             return False
         body = {"dropped": {}, "errors": [], "destinations": {}, **last.body}
         states, errors = dict(body["destinations"]), body["errors"]
-        for shipper in self._delivery.shippers:
+        for shipper in self._delivery.own_shippers:
             name, now = shipper.destination.name, shipper.account.of(journals)
             before = states.get(name, {"sent_bytes": 0})
             if _has_trouble(before) or now["rejected"]:

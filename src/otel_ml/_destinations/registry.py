@@ -1,5 +1,6 @@
 """From an entry of `send_to` to a destination."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 from urllib.parse import SplitResult, parse_qs, urlsplit
@@ -80,16 +81,19 @@ def _takes_records(address: str) -> bool:
 
 
 def open_all(
-    targets: Sequence[Any], latest: LatestValues, *, already_open: int = 0
+    targets: Sequence[Any], latest: LatestValues, *, already_open: int = 0, for_job: bool = False
 ) -> list[Destination]:
-    """Leaves out the first `already_open` of the targets, and any that repeat them."""
+    """Leaves out the first `already_open` of the targets, and any that repeat them.
+
+    `for_job` leaves to the helper what it can send to. Those have an `address`, and are not loaded.
+    """
     opened: dict[str, Destination] = {}
     try:
         for number, target in enumerate(targets):
             if number < already_open or (isinstance(target, str) and target in targets[:number]):
                 continue
             try:
-                destination = open_one(target, latest)
+                destination = open_one(target, latest, for_job=for_job)
             except ConfigError as error:
                 if not isinstance(target, Inherited):
                     raise
@@ -106,11 +110,24 @@ def open_all(
     return list(opened.values())
 
 
-def open_one(target: Any, latest: LatestValues) -> Destination:
+def open_one(target: Any, latest: LatestValues, *, for_job: bool = False) -> Destination:
     if not isinstance(target, str):
         return Custom(target)
     url = parse(target)
-    return _CONNECT[url.scheme](url, latest)
+    destination = _CONNECT[url.scheme](url, latest)
+    if for_job and destination.can_load_elsewhere() and not _has_own_network():
+        destination.address = str(target)
+    if not (destination.address and destination.is_sure_to_load()):
+        destination.load()
+    return destination
+
+
+def _has_own_network() -> bool:
+    """Whether the program has put its own sockets or certificates in, or replays its requests."""
+    for module, name in (("socket", "socket"), ("ssl", "SSLContext")):
+        if module in sys.modules and getattr(sys.modules[module], name).__module__ != module:
+            return True
+    return "vcr" in sys.modules
 
 
 def parse(target: str) -> SplitResult:

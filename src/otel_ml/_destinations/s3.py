@@ -9,7 +9,7 @@ from urllib.parse import SplitResult
 
 from otel_ml._base.health import log
 from otel_ml._base.timing import yield_gil
-from otel_ml._destinations import aws
+from otel_ml._destinations import aws, aws_settings
 from otel_ml._destinations.latest import LatestValues
 from otel_ml._format import decode, layout, segment, wire
 from otel_ml._format.attributes import unwrap
@@ -33,22 +33,22 @@ def connect(url: SplitResult, latest: LatestValues) -> Destination:
     return S3(address.parse_s3_archive(url))
 
 
-class S3(Destination):
+class S3(aws_settings.AwsDestination):
     """An object is named after its content, so sending it again changes nothing."""
 
-    keeps_history = is_bulky = True
+    keeps_history = True
 
     def __init__(self, location: address.S3Address) -> None:
         self.name = address.with_options(location.uri, location.options)
         self.interval_s = address.number(location.options, "interval_s", INTERVAL_S, 0.1)
-        self._location = location
-        self._storage = aws.s3_storage(location, self.name, aws.TIMEOUT_S)
+        self.options, self._location = location.options, location
+        self._storage: S3Storage | None = None
         # Of a batch that failed part-way. Without it, one with many trials might never finish.
         self._uploaded: set[str] = set()
         self._sole_trials: dict[str, str | None] = {}  # None for a writer that has several.
 
-    def warm_up(self) -> None:
-        aws.rehearse(self._storage.client, lambda: self._put("rehearsal", b""))
+    def load(self) -> None:
+        self._storage = aws.s3_storage(self._location, self.name, aws.TIMEOUT_S)
 
     def send(self, batch: Batch, timeout_s: float) -> None:
         for name, data in _objects(batch, self._sole_trials):
@@ -64,9 +64,11 @@ class S3(Destination):
             _check_round_trip(storage)
 
     def close(self) -> None:
-        self._storage.close()
+        if self._storage:
+            self._storage.close()
 
     def _put(self, key: str, data: bytes) -> None:
+        assert self._storage
         self._storage.write(key, data, content_type="application/gzip")
 
 

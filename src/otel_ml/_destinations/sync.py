@@ -47,7 +47,7 @@ def start(directory: Path, targets: Sequence[Any], *, from_start: bool = False) 
     latest = LatestValues()
     destinations = registry.open_all(targets, latest)
     feeds = [_LatestFromDisk(latest)] if latest.wanted else []
-    delivery = Delivery(directory, directory, destinations, Health(), in_job=False, feeds=feeds)
+    delivery = Delivery(directory, directory, destinations, Health(), feeds=feeds)
     if from_start:
         delivery.rewind()
     delivery.start()

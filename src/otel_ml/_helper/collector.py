@@ -9,8 +9,7 @@ import time
 from typing import TYPE_CHECKING
 
 from otel_ml._base.timing import Deadline
-from otel_ml._destinations import registry
-from otel_ml._helper import starting, workers
+from otel_ml._helper import shipping, starting, workers
 from otel_ml._helper.link import HelperLink, dump_file
 from otel_ml._helper.messages import Message
 from otel_ml._model.records import RunKey
@@ -59,7 +58,7 @@ class HelperCollector(Collector):
             "max_disk_mb": options.max_disk_mb,
             "trace_id": self.session.writer.trace_id,
             "timeout_s": options.close_timeout_s,
-            "send_to": registry.taking_records(options.send_to),
+            "send_to": shipping.describe(self.session.takers),
             "followers": describe_followers(self.session.takers),
             "environment": described_environment(),
         }

@@ -27,6 +27,11 @@ class HelperFolder(NamedTuple):
     def address(self) -> str:
         return str(self.path / "socket")
 
+    @property
+    def identity(self) -> Path:
+        """Of a helper that ships: its `describe_self`, for a job that has to wake or end it."""
+        return self.path / "identity"
+
     def exit_note(self, pid: int) -> Path:
         """Made empty by a process whose end is to be recorded. Its parent fills it in."""
         return self.path / f"exit-{pid}"

@@ -18,7 +18,7 @@ _DETACH = 'trap "" HUP INT QUIT TERM USR1 USR2 XCPU; "$@" &'
 _PROGRAM = """
 import sys
 folder, listener, owner, *sys.path[:] = sys.argv[1:]
-from otel_ml._helper.main import serve
+from otel_ml._helper.{main} import serve
 serve(folder, int(listener), int(owner))
 """
 _PR_GET_CHILD_SUBREAPER = 37
@@ -52,6 +52,12 @@ def _above_streams(one: socket.socket) -> socket.socket:
 
 def start() -> HelperFolder:
     """Returns at once, with a helper that can be connected to. Raises OSError."""
+    known.append(folder := start_program("main"))
+    return folder
+
+
+def start_program(main: str) -> HelperFolder:
+    """Like `start`. `main` is the module of this package whose `serve` the process runs."""
     if sys.platform != "linux":
         raise OSError("it needs Linux")
     if getattr(sys, "frozen", False) or not Path(sys.executable).name.startswith("py"):
@@ -64,8 +70,9 @@ def start() -> HelperFolder:
             listener.listen(1024)
             arguments = [str(folder.path), str(listener.fileno()), str(os.getpid())]
             arguments += map(os.path.abspath, sys.path)
+            program = _PROGRAM.format(main=main)
             subprocess.call(
-                ["/bin/sh", "-c", _DETACH, "sh", sys.executable, "-I", "-c", _PROGRAM, *arguments],
+                ["/bin/sh", "-c", _DETACH, "sh", sys.executable, "-I", "-c", program, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -76,5 +83,4 @@ def start() -> HelperFolder:
     except OSError:
         shutil.rmtree(folder.path, ignore_errors=True)
         raise
-    known.append(folder)
     return folder

@@ -320,7 +320,7 @@ def _names(id: str, uuid: str) -> bool:
 
 def _is_usable(target: Any) -> bool:
     try:
-        registry.open_one(target, LatestValues()).close()
+        registry.open_one(target, LatestValues(), for_job=True).close()
     except ConfigError:
         return False
     return True

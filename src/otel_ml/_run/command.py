@@ -133,7 +133,7 @@ def _check(request: TrialRequest) -> None:
     others = [one for one in options.send_to if one not in kept]
     if request.rank != 0:
         others = requests.without_ports(others)
-    for destination in registry.open_all(others, LatestValues()):
+    for destination in registry.open_all(others, LatestValues(), for_job=True):
         destination.close()
     if options.alarms:
         from otel_ml._alarms.language import rules

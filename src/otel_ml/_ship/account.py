@@ -26,14 +26,12 @@ class Account:
         """Whichever process offered it."""
         return self._rejected_of_deleted + sum(c.rejected for c in self.cursors.copy().values())
 
-    def waiting_bytes(self, produced: int) -> int:
-        """What is unsent, less any logs that this process wrote after `produced` bytes."""
-        if not self._destination.signals:
-            return 0
-        unsent, produced_before = self._listed
+    def unsent(self) -> tuple[int, int]:
+        """The bytes that wait in all but the writer's own logs, and how much of those was sent."""
+        unsent, produced = self._listed
         unsent = unsent.copy()
         own_logs = unsent.pop((self._root, "logs"), 0)
-        return sum(unsent.values()) + max(0, own_logs + produced - produced_before)
+        return sum(unsent.values()), produced - own_logs
 
     def cursor(self, journal: Path) -> Cursor:
         if journal not in self.cursors:

@@ -12,7 +12,7 @@ import hashlib
 import json
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from otel_ml._base.files import atomic_write, exclusive_lock
 from otel_ml._format.layout import CURSORS, SIGNALS, Signal, segment_name
@@ -82,15 +82,26 @@ class Cursor:
     def load(self) -> None:
         """Catch up with other processes. An unreadable cursor only causes repeats."""
         with contextlib.suppress(OSError, ValueError, TypeError, LookupError, AttributeError):
-            stored = json.loads(self._path.read_bytes()) if self._remembers else {}
-            rewinds = int(stored.get("rewinds", 0))
-            for signal in SIGNALS:
-                place = Place(*map(int, stored[signal]))
-                if (rewinds, place) > (self._rewinds, self.places[signal]):
-                    listed = stored.get("rejections", {}).get(signal, {}).items()
-                    self._rejections[signal] = {int(n): Rejection(*map(int, r)) for n, r in listed}
-                    self.places[signal] = place
-            self._rewinds = max(self._rewinds, rewinds)
+            if self._remembers:
+                self.catch_up(json.loads(self._path.read_bytes()))
+
+    def catch_up(self, stored: Mapping[str, Any]) -> None:
+        """With what `as_stored` gave in another process, unless this one is further."""
+        rewinds = int(stored.get("rewinds", 0))
+        for signal in SIGNALS:
+            place = Place(*map(int, stored[signal]))
+            if (rewinds, place) > (self._rewinds, self.places[signal]):
+                listed = stored.get("rejections", {}).get(signal, {}).items()
+                self._rejections[signal] = {int(n): Rejection(*map(int, r)) for n, r in listed}
+                self.places[signal] = place
+        self._rewinds = max(self._rewinds, rewinds)
+
+    def as_stored(self) -> dict[str, Any]:
+        stored: dict[str, Any] = {"destination": self._destination}
+        for key, at in self.places.items():
+            # Without a count of records, an earlier otel_ml can read the place too.
+            stored[key] = at if at.records else at[:-1]
+        return stored | {"rewinds": self._rewinds, "rejections": self._rejections.copy()}
 
     def advance(self, signal: Signal, place: Place, rejection: Rejection | None = None) -> None:
         # The rejection comes first, or the recorder might take the segment for safe to delete.
@@ -98,13 +109,8 @@ class Cursor:
             self._reject(signal, place.segment, rejection)
         self.places[signal] = place
         if self._remembers:
-            # Without a count of records, an earlier otel_ml can read the place too.
-            stored: dict[str, object] = {"destination": self._destination}
-            for key, at in self.places.items():
-                stored[key] = at if at.records else at[:-1]
-            stored.update(rewinds=self._rewinds, rejections=self._rejections)
             with contextlib.suppress(OSError), atomic_write(self._path) as file:
-                file.write(json.dumps(stored).encode())
+                file.write(json.dumps(self.as_stored()).encode())
 
     def renumber(self, signal: Signal, new_numbers: Mapping[int, int]) -> None:
         """Keep what was rejected with the segments that have it now. `advance` stores that."""

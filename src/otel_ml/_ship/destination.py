@@ -87,7 +87,8 @@ class Batch:
 
 
 class Destination:
-    """The constructor raises ConfigError and does no network I/O. The rest runs on one thread.
+    """The constructor and `load` raise ConfigError and do no network I/O. The rest runs on one
+    thread.
 
     Delivery is at least once, and batches of one writer and signal arrive in order.
     """
@@ -99,16 +100,24 @@ class Destination:
     # Whether it is sent rich values, and what it has been sent may be deleted under the quota.
     keeps_history: bool = False
     remembers: bool = True  # Whether the cursor outlives the process.
-    is_bulky: bool = False  # Whether it makes enough objects to bring on a full garbage collection.
     counts_repeats: bool = False  # Whether what is sent again counts twice there.
     has_one_server: bool = True  # Whether one signal's outage or Retry-After holds for the others.
     publish_interval_s: float | None = None
+    address: str | None = None  # With its credentials. Set if the helper is to send to it.
+
+    def can_load_elsewhere(self) -> bool:
+        """Whether it would do the same in another process that had this one's environment."""
+        return False
+
+    def is_sure_to_load(self) -> bool:
+        """False if only `load` can tell whether the settings are good."""
+        return True
+
+    def load(self) -> None:
+        """Import its libraries and make its clients. Only the process that sends needs to."""
 
     def start(self, health: Health) -> None:
         """Begin any work of its own, which reports its failures to `health`."""
-
-    def warm_up(self) -> None:
-        """Before training starts, do what would slow the first `send`. No I/O; never raises."""
 
     def send(self, batch: Batch, timeout_s: float) -> None:
         """Return once the batch is safe there, or raise Retry, Blocked or Rejected."""

@@ -23,6 +23,7 @@ from otel_ml._ship.cursor import Place
 from otel_ml._ship.destination import Batch, Blocked, Busy, Destination, Rejected, Retry
 from otel_ml._ship.follower import Follower
 from otel_ml._ship.sender import SEND_TIMEOUT_S, Progress, Sender
+from otel_ml._ship.state import ShipperState
 from otel_ml._ship.trouble import Trouble
 
 # Short slices keep any one step short. Rests keep a backlog from slowing them all.
@@ -37,9 +38,10 @@ class _Elsewhere(Retry):
 class Shipper:
     """Sends every journal under `root`, and never gives up on one that may yet be accepted.
 
-    `produced` gives the bytes that this process has written there, so that the size of the
+    `produced` gives the bytes that the job has written there, so that the size of the
     backlog is known without touching the disk, even while a send hangs. A `gentle` shipper shares
     its process with training, and drains a backlog slowly unless somebody is waiting for it.
+    `on_change` is called when `state` may have changed, with the journal if its cursor has.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class Shipper:
         produced: Callable[[], int],
         *,
         gentle: bool = False,
+        on_change: Callable[[Path | None], None] = lambda _: None,
     ) -> None:
         self.destination = destination
         self.signals, self.keeps_history = destination.signals, destination.keeps_history
@@ -59,6 +62,7 @@ class Shipper:
         self.served: set[Path] = set()  # The journals whose cursors it has moved.
         self.caught_up = False  # The outcome of the last round.
         self._root, self._health, self._produced = root, health, produced
+        self._on_change = on_change
         self._waiters: collections.deque[threading.Event] = collections.deque()
         self._served_waiters: list[threading.Event] = []
         self._wake, self._stopped = threading.Event(), threading.Event()
@@ -71,17 +75,39 @@ class Shipper:
         self._media = Backoff(self._jitter)  # Apart, so that a refused image delays no number.
         self._has_more_media, self._media_rest_ends = False, 0.0
         name = f"otel_ml-shipper {destination.name}"
-        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread = threading.Thread(target=self.run, name=name, daemon=True)
+
+    @property
+    def state(self) -> ShipperState:
+        others_waiting, own_sent = self.account.unsent()
+        return ShipperState(
+            sent_bytes=self.sender.sent_bytes,
+            others_waiting_bytes=others_waiting,
+            own_sent_bytes=own_sent,
+            rejected=self.account.rejected,
+            beyond_repair=self.account.beyond_repair,
+            refusals=self.refusals,
+            caught_up=self.caught_up,
+            error=self.trouble.error,
+        )
+
+    def take_over(self, state: ShipperState) -> None:
+        """Before it runs: go on with the counts and the trouble of one that is gone."""
+        self.sender.sent_bytes, self.refusals = state.sent_bytes, state.refusals
+        self.trouble.error = state.error
 
     def start(self) -> None:
         self._thread.start()
 
-    def flush(self) -> threading.Event:
+    def wait_until_ready(self, timeout_s: float) -> None:
+        """It is from the start."""
+
+    def flush(self, done: threading.Event | None = None) -> threading.Event:
         """An event that is set once all that is on disk now is sent, or found to be blocked.
 
         Whoever stops waiting sets it too: until then, failures are retried at short pauses.
         """
-        done = threading.Event()
+        done = done or threading.Event()
         self._waiters.append(done)
         self._wake.set()
         return done
@@ -114,7 +140,8 @@ class Shipper:
     def _is_awaited(self) -> bool:
         return not all(done.is_set() for done in self._served_waiters)
 
-    def _run(self) -> None:
+    def run(self) -> None:
+        """Until `stop`. In place of `start`, for a caller that has a thread to give."""
         # As in OTel's own exporters: an instrumented HTTP client must not trace our requests.
         context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
         # First requests are the dearest, so destinations do not make them at the same moment.
@@ -136,8 +163,10 @@ class Shipper:
             obstacles = [backoff.obstacle for backoff in backoffs if backoff.obstacle]
             refusal = self._latest.obstacle if isinstance(self._latest.obstacle, Blocked) else None
             self.caught_up = all(obstacle is refusal for obstacle in obstacles)
+            self.caught_up &= not self._has_more_media
+            self._on_change(None)
             if self._has_more_media:
-                self.caught_up, pause = False, 0.0
+                pause = 0.0
                 continue
             if all(isinstance(obstacle, Blocked) for obstacle in obstacles):
                 for done in self._served_waiters:
@@ -204,6 +233,7 @@ class Shipper:
         except OSError as error:
             raise Blocked(f"cannot read the journal: {error}") from None
         self.account.take_listing(journals, produced)
+        self._on_change(None)
         return journals
 
     def _ship_all(self, signal: Signal, listing: Callable[[], Journals]) -> None:
@@ -239,7 +269,7 @@ class Shipper:
         for path, files in journals.items():
             if not self.account.is_behind(path, signal) or is_media_journal(path.name) != of_media:
                 continue
-            recount = functools.partial(self.account.recount, path, signal, files)
+            recount = functools.partial(self._recount, path, signal, files)
             try:
                 with self.account.cursor(path).claim() as free:
                     if not free:
@@ -257,6 +287,10 @@ class Shipper:
                 passed_over = Blocked(f"cannot read the journal: {error}")
         if passed_over:
             raise passed_over
+
+    def _recount(self, journal: Path, signal: Signal, files: list[SegmentFile]) -> None:
+        self.account.recount(journal, signal, files)
+        self._on_change(journal)
 
     def _ship(self, journal: Path, file: SegmentFile) -> Iterator[Progress]:
         """Yields after each request, for the cursor to be moved.

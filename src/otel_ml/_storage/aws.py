@@ -1,6 +1,7 @@
 """AWS clients that are quick to make and to fail, and their errors in words that name the fix."""
 
 import contextlib
+import contextvars
 import os
 import threading
 import time
@@ -39,6 +40,9 @@ _THROTTLED = {
 }
 _TRANSIENT = {"RequestTimeout", "ConditionalRequestConflict", "OperationAborted"}
 NO_REGION = "No AWS region is set. Set AWS_DEFAULT_REGION, as in AWS_DEFAULT_REGION=us-east-1."
+
+# Where new clients look for AWS_ACCESS_KEY_ID and its kin, in a process that serves several jobs.
+key_variables = contextvars.ContextVar[Mapping[str, str]]("key_variables", default=os.environ)
 
 
 class NoRegion(ConfigError):
@@ -96,7 +100,11 @@ def client(
             # which does not know the accounts of GovCloud or China.
             core.set_config_variable("region", region)
         core.register("after-call", _name_the_service)
-        credentials = _LateCredentials(core.get_component("credential_provider").load_credentials)
+        resolver = core.get_component("credential_provider")
+        for provider in resolver.providers:
+            if provider.METHOD == "env":
+                provider.environ = key_variables.get()
+        credentials = _LateCredentials(resolver.load_credentials)
         core.register_component("credential_provider", credentials)
         made = boto3.Session(botocore_session=core).client(service, region, config=settings)
     except botocore.exceptions.NoRegionError:

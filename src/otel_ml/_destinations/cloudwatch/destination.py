@@ -9,7 +9,7 @@ from urllib.parse import SplitResult
 
 from otel_ml._base.health import log
 from otel_ml._base.timing import yield_gil
-from otel_ml._destinations import aws
+from otel_ml._destinations import aws, aws_settings
 from otel_ml._destinations.cloudwatch.bounds import LARGEST, NEWEST_S, OLDEST_S, UNTIMELY, flushed
 from otel_ml._destinations.cloudwatch.periods import Periods, Statistics
 from otel_ml._destinations.cloudwatch.series import (
@@ -41,32 +41,27 @@ def connect(url: SplitResult, latest: LatestValues) -> Destination:
     return CloudWatch(Scheme(url))
 
 
-class CloudWatch(Destination):
+class CloudWatch(aws_settings.AwsDestination):
     """CloudWatch adds up whatever it is sent, so a batch that failed part-way is not started over.
 
     Only a lost reply, or a kill in mid-batch, doubles a period's Sum and SampleCount.
     """
 
     signals = ("logs",)
-    is_bulky = counts_repeats = True
+    counts_repeats = True
 
     def __init__(self, scheme: Scheme) -> None:
         self.name, self.interval_s, self._scheme = scheme.name, scheme.interval_s, scheme
-        self._periods = Periods(scheme)
+        self.options, self._periods = scheme.options, Periods(scheme)
         self._summed: dict[Origin, int] = {}  # The last sequence number of each writer.
         self._lost: collections.Counter[str] = collections.Counter()
         self._warned: set[str] = set()
         self._client: Any = None
+
+    def load(self) -> None:
         # Training goes ahead without a region, and `otel-ml sync` delivers once there is one.
         with contextlib.suppress(NoRegion):
-            self._client = aws.client("cloudwatch", self.name, scheme.options, aws.TIMEOUT_S)
-
-    def warm_up(self) -> None:
-        if self._client is not None:
-            datum = {**CloudWatchSeries.of(STEP, {"experiment": "e"}).for_api(), "Timestamp": 0}
-            datum.update(_figures(Statistics.of([0])))
-            put, namespace = self._client.put_metric_data, self._scheme.namespace
-            aws.rehearse(self._client, lambda: put(Namespace=namespace, MetricData=[datum]))
+            self._client = aws.client("cloudwatch", self.name, self.options, aws.TIMEOUT_S)
 
     def send(self, batch: Batch, timeout_s: float) -> None:
         self._need_region()

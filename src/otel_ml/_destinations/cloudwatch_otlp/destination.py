@@ -4,22 +4,27 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 from urllib.parse import SplitResult
 
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 
 from otel_ml._base.health import log
+from otel_ml._destinations import aws
+from otel_ml._destinations.aws_settings import AwsDestination
 from otel_ml._destinations.cloudwatch.bounds import LARGEST, OLDEST_S
 from otel_ml._destinations.cloudwatch_otlp import points
 from otel_ml._destinations.cloudwatch_otlp.excerpt import Excerpt
 from otel_ml._destinations.cloudwatch_otlp.route import OtlpRoute
-from otel_ml._destinations.cloudwatch_otlp.streams import LogStreams
-from otel_ml._destinations.cloudwatch_otlp.transport import NoLogStream, SignedTransport
+from otel_ml._destinations.cloudwatch_otlp.streams import LogStreams, NoLogStream
 from otel_ml._destinations.latest import Gauge, LatestValues
 from otel_ml._destinations.otlp.destination import experiment_of, raise_if_partial
 from otel_ml._format import layout
 from otel_ml._ship.destination import Batch, Blocked, Destination, Rejected, TooLarge
 from otel_ml._storage.aws import NO_REGION, NoRegion
+
+if TYPE_CHECKING:
+    from otel_ml._destinations.cloudwatch_otlp.transport import SignedTransport
 
 CHECK_STREAM = "otel-ml-check"
 
@@ -28,27 +33,24 @@ def connect(url: SplitResult, latest: LatestValues) -> Destination:
     return CloudWatchOverOtlp(OtlpRoute(url), latest)
 
 
-class CloudWatchOverOtlp(Destination):
+class CloudWatchOverOtlp(AwsDestination):
     keeps_history = False  # No step is sent, so nothing may be deleted for having been here.
     has_one_server = False  # Metrics, logs and traces are three services.
-    is_bulky = True
     batch_bytes = 256 << 10
 
     def __init__(self, route: OtlpRoute, latest: LatestValues) -> None:
-        self.name, self.signals = route.name, route.signals
+        self.name, self.signals, self.options = route.name, route.signals, route.options
         self.interval_s = self.publish_interval_s = route.interval_s
         self._route, self._latest = route, latest
         self._streams = LogStreams(route.log_group)
         self._has_warned = False
         self._transports: dict[str, SignedTransport] = {}
-        # Training goes ahead without a region, as it does with `cloudwatch://`.
-        with contextlib.suppress(NoRegion):
-            self._transports = {one: SignedTransport(one, route) for one in self._endpoints}
         latest.wanted = True
 
-    def warm_up(self) -> None:
-        if logs := self._transports.get("logs"):
-            self._streams.rehearse(logs.client)
+    def load(self) -> None:
+        # Training goes ahead without a region, as it does with `cloudwatch://`.
+        with contextlib.suppress(NoRegion):
+            self._transports = {one: self._new_transport(one) for one in self._endpoints}
 
     def publish(self, timeout_s: float) -> None:
         transport, refusal = self._transport("metrics"), None
@@ -78,7 +80,7 @@ class CloudWatchOverOtlp(Destination):
         self._transport("metrics")
         for signal in self._endpoints:
             payload, headers = _point_too_old_to_show() if signal == "metrics" else b"", {}
-            with contextlib.closing(SignedTransport(signal, self._route, timeout_s)) as transport:
+            with contextlib.closing(self._new_transport(signal, timeout_s)) as transport:
                 if signal == "logs":
                     headers = self._streams.headers(transport.client, CHECK_STREAM)
                 transport.export(payload, timeout_s, headers)
@@ -91,7 +93,12 @@ class CloudWatchOverOtlp(Destination):
     def _endpoints(self) -> tuple[str, ...]:
         return ("metrics", *self.signals)
 
-    def _transport(self, signal: str) -> SignedTransport:
+    def _new_transport(self, signal: str, timeout_s: float = aws.TIMEOUT_S) -> "SignedTransport":
+        from otel_ml._destinations.cloudwatch_otlp.transport import SignedTransport
+
+        return SignedTransport(signal, self._route, timeout_s)
+
+    def _transport(self, signal: str) -> "SignedTransport":
         if not self._transports:
             raise Blocked(NO_REGION)
         return self._transports[signal]

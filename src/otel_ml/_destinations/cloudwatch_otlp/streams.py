@@ -3,10 +3,14 @@
 from typing import Any
 
 from otel_ml._destinations import aws
-from otel_ml._ship.destination import Blocked
+from otel_ml._ship.destination import Blocked, Busy
 from otel_ml._storage.aws import AwsError, explained
 
 CREATE_ACTION = "logs:CreateLogStream"
+
+
+class NoLogStream(Busy):
+    """It, or its group, was deleted after we had made sure of it."""
 
 
 class LogStreams:
@@ -26,9 +30,6 @@ class LogStreams:
 
     def forget(self) -> None:
         self._known.clear()
-
-    def rehearse(self, client: Any) -> None:
-        aws.rehearse(client, lambda: self._create(client, "rehearsal"))
 
     def _create(self, client: Any, stream: str) -> None:
         try:

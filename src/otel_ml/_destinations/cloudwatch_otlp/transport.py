@@ -10,6 +10,7 @@ from urllib.parse import quote, urlencode, urlsplit
 from otel_ml._base.timing import yield_gil
 from otel_ml._destinations import aws
 from otel_ml._destinations.cloudwatch_otlp.route import OtlpRoute
+from otel_ml._destinations.cloudwatch_otlp.streams import NoLogStream
 from otel_ml._destinations.otlp.endpoints import Endpoint
 from otel_ml._destinations.otlp.http_transport import HttpReply, HttpTransport
 from otel_ml._ship.destination import Blocked, Busy
@@ -38,10 +39,6 @@ _CLOCK = re.compile("signature (expired|not yet current)", re.IGNORECASE)
 _BAD_KEY = re.compile(r"security token|\bsignature ", re.IGNORECASE)
 _NO_STREAM = re.compile("log (group|stream).* not exist", re.IGNORECASE)
 _NO_SEARCH = re.compile("trace ?segment ?destination|transaction search", re.IGNORECASE)
-
-
-class NoLogStream(Busy):
-    """It, or its group, was deleted after we had made sure of it."""
 
 
 class SignedTransport(HttpTransport):

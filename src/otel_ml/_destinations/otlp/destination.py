@@ -48,15 +48,22 @@ def connect(url: SplitResult, latest: LatestValues) -> Destination:
 class Otlp(Destination):
     def __init__(self, name: str, endpoints: list[Endpoint], latest: LatestValues) -> None:
         self.name, self._latest = name, latest
-        self._transports = {endpoint.signal: _transport(endpoint) for endpoint in endpoints}
-        self.signals = tuple(signal for signal in self.signals if signal in self._transports)
+        self._endpoints = {endpoint.signal: endpoint for endpoint in endpoints}
+        self._transports: dict[str, Transport] = {}
+        self.signals = tuple(signal for signal in self.signals if signal in self._endpoints)
         self.keeps_history = True
-        if "metrics" in self._transports:
+        if "metrics" in self._endpoints:
             latest.wanted = True
             millis = os.environ.get("OTEL_METRIC_EXPORT_INTERVAL", "")
             self.publish_interval_s = (
                 int(millis) / 1e3 if millis.isdecimal() else PUBLISH_INTERVAL_S
             )
+
+    def can_load_elsewhere(self) -> bool:
+        return True
+
+    def load(self) -> None:
+        self._transports = {signal: _transport(one) for signal, one in self._endpoints.items()}
 
     def send(self, batch: Batch, timeout_s: float) -> None:
         self._export(batch.signal, batch.payload, timeout_s, **_prefix_header(batch))

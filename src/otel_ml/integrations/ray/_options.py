@@ -32,7 +32,7 @@ def check(
     targets = settings.send_to(None if isinstance(send_to, tuple) and not send_to else send_to)
     if any(str(target).startswith("katib://") for target in targets):
         raise ConfigError("katib:// reports one trial. Give it to otel_ml.init(), not to Ray.")
-    for destination in registry.open_all(targets, LatestValues()):
+    for destination in registry.open_all(targets, LatestValues(), for_job=True):
         destination.close()
     if alarms := settings.setting("alarms", alarms):
         from otel_ml._alarms.language import rules
