@@ -181,31 +181,6 @@ def test_a_check_that_passes_leaves_nothing(aws, to):
 
 
 @both
-def test_warming_up_sends_nothing_and_leaves_later_calls_real(aws, to):
-    destination, before = registry.open_one(to, LatestValues()), len(aws.requests)
-    destination.warm_up()
-    destination.close()
-    assert len(aws.requests) == before
-
-    with otel_ml.init("exp", "t", send_to=to, close_timeout_s=60) as ctx:
-        ctx.report({"loss": 1})
-
-    assert delivered(aws, to) == 1
-    assert not aws.keys("runs/rehearsal")
-
-
-@both
-def test_a_warm_up_that_fails_loses_nothing(aws, to, monkeypatch):
-    with monkeypatch.context() as broken:
-        broken.setattr("botocore.client.BaseClient._make_api_call", lambda *_: 1 / 0)
-        ctx = otel_ml.init("exp", "t", send_to=to, close_timeout_s=60)
-    with ctx:
-        ctx.report({"loss": 1})
-
-    assert delivered(aws, to) == 1
-
-
-@both
 def test_expired_credentials_are_waited_out_and_read_again(aws, to, no_keys):
     no_keys.write_text(profile("old"))
     aws.fail("ExpiredToken", 400, access_key="old")

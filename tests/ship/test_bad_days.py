@@ -139,8 +139,10 @@ def run_job(chance, weather, receiver):
     "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(3, 200))]
 )
 def test_the_accounts_hold_whatever_fails(
-    seed, receiver, journal_bytes, monkeypatch, said, record_property
+    seed, receiver, journal_bytes, monkeypatch, said, record_property, request
 ):
+    if seed % 2:  # Only there do the shorter backoffs hold, which make for more tries.
+        request.getfixturevalue("ships_in_job")
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", str(TIMEOUT_S))
     monkeypatch.setattr(backoff, "FIRST_BACKOFF_S", 0.02)
     monkeypatch.setattr(backoff, "AWAITED_BACKOFF_S", 0.05)

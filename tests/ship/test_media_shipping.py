@@ -4,6 +4,8 @@ import pathlib
 import shutil
 import threading
 
+import pytest
+
 import otel_ml
 from otel_ml._ship.awaited import AwaitedSegments
 from support import cli, wait_for
@@ -75,6 +77,7 @@ def test_numbers_overtake_a_backlog_of_images(receiver):
     assert otel_ml.read(receiver.folder).media().num_rows == 8
 
 
+@pytest.mark.usefixtures("ships_in_job")
 def test_numbers_go_on_while_the_shipper_rests_between_images(receiver, monkeypatch):
     monkeypatch.setattr("otel_ml._ship.shipper.REST_PER_WORK", 10**6)
     with otel_ml.init(send_to=receiver.url, close_timeout_s=120) as ctx:

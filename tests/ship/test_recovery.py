@@ -19,6 +19,8 @@ from support.otlp import SLOW_HEADERS, HttpReceiver, Trickler
 QUIET = {"sample_interval_s": 0, "close_timeout_s": 120}
 HERE = "otel-ml-data"
 
+in_job = pytest.mark.usefixtures("ships_in_job")
+
 
 def sync(url, *more, code=0):
     return terminal.run("sync", HERE, "--send-to", url, *more, code=code)
@@ -108,6 +110,7 @@ def test_flush_after_close_is_true_if_an_outage_was_made_good(receiver):
     assert ctx.stats()["errors"] and ctx.flush()
 
 
+@in_job
 def test_a_burst_past_the_quota_wakes_the_shipper(receiver, monkeypatch):
     monkeypatch.setattr("otel_ml._record.quota.LONGEST_WAIT_S", 60)
     monkeypatch.setattr("otel_ml._ship.destination.Destination.interval_s", 3600)
@@ -207,6 +210,7 @@ def test_from_start_beside_a_live_job_sends_everything_and_the_job_learns_of_it(
 
 
 @pytest.mark.parametrize("ending", ["timeout", "interrupt"])
+@in_job
 def test_backoff_holds_after_a_flush_that_gave_up(receiver, monkeypatch, ending):
     monkeypatch.setattr(backoff, "FIRST_BACKOFF_S", 3600)
     monkeypatch.setattr(backoff, "LONGEST_BACKOFF_S", 3600)
@@ -234,6 +238,7 @@ def interrupt_main(*_):
     return "drop"
 
 
+@in_job
 def test_flushing_at_every_step_does_not_hammer_a_server_that_is_down(receiver, monkeypatch):
     monkeypatch.setattr(backoff, "FIRST_BACKOFF_S", 3600)
     monkeypatch.setattr(backoff, "AWAITED_BACKOFF_S", 3600)
@@ -248,6 +253,7 @@ def test_flushing_at_every_step_does_not_hammer_a_server_that_is_down(receiver, 
 
 
 @pytest.mark.parametrize("status", [404, 503])
+@in_job
 def test_a_signal_that_is_refused_does_not_slow_the_logs(receiver, monkeypatch, status):
     monkeypatch.setattr(backoff, "FIRST_BACKOFF_S", 3600)
     receiver.otherwise = lambda signal, _: 200 if signal == "logs" else status
@@ -292,6 +298,7 @@ def test_a_reply_that_trickles_in_is_a_timeout(monkeypatch, scheme, slow, words)
 
 @pytest.mark.parametrize("slow", ["headers", "body"])
 @pytest.mark.parametrize("to", ["s3://archive/runs", "cloudwatch://Training"])
+@in_job
 def test_so_is_one_from_aws(monkeypatch, to, slow):
     monkeypatch.setattr("otel_ml._destinations.aws.TIMEOUT_S", 0.5)
     with Trickler(*SLOW_REPLIES[slow]) as server:

@@ -47,17 +47,29 @@ def in_own_group(command, **keywords):
 
 def helper_of(pid):
     """The helper that the process with this id has started."""
-    for process in psutil.process_iter(["cmdline"]):
-        words = process.info["cmdline"] or []
-        if len(words) > 6 and "otel_ml._helper.main" in words[3] and words[6] == str(pid):
-            return process
-    return None
+    return next(iter(_helpers("main", pid)), None)
+
+
+def shipping_helpers_of(*pids):
+    """The helpers that ship, which these processes have started."""
+    return [helper for pid in pids for helper in _helpers("shipping_main", pid)]
+
+
+def _helpers(main, pid):
+    return [
+        process
+        for process in psutil.process_iter(["cmdline"])
+        if len(words := process.info["cmdline"] or []) > 6
+        and f"otel_ml._helper.{main}" in words[3]
+        and words[6] == str(pid)
+    ]
 
 
 def kill_everything(job):
     """As a scheduler does: the helper too, and with no time to write."""
     top = psutil.Process(job.pid)
-    everyone = [helper_of(job.pid), top, *top.children(recursive=True)]
+    family = [top, *top.children(recursive=True)]
+    everyone = [helper_of(job.pid), *shipping_helpers_of(*(one.pid for one in family)), *family]
     for number in (signal.SIGSTOP, signal.SIGKILL):
         for process in filter(None, everyone):
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -15,9 +15,10 @@ from otel_ml._base.timing import Deadline
 from otel_ml._format import layout
 from otel_ml._model.life_cycle import RunEnd
 from otel_ml._model.records import Record, RunKey
-from otel_ml._record import exits
+from otel_ml._record import accounts, exits
 from otel_ml._record.extensions import Collector, Extension, Listener
 from otel_ml._record.journal import Journal
+from otel_ml._record.media.closing import MediaWaits
 from otel_ml._record.media.journal import MediaQuota
 from otel_ml._record.media.recorder import MediaRecorder
 from otel_ml._record.pipeline import new_origin
@@ -30,7 +31,6 @@ from otel_ml._record.writer import Writer
 # Even a deadline of 0 leaves this long to write the end of the run to the disk.
 LAST_WRITE_S = 0.4
 DEVICE_WAIT_S = 3.0
-MEDIA_SHARE = 0.7  # Of what is left of the deadline once the numbers are on disk.
 # Kept from a destination that does not answer, so that the others can be told of it.
 LAST_REPORT_S = 1.0
 # After Ctrl-C: for the listeners and the GPU, and again for the destinations.
@@ -214,7 +214,9 @@ class Session:
             return self.writer.state != "closed" or not self._losses()
         deadline = Deadline(timeout_s)
         recorded = self._record_all(deadline, for_devices=Deadline(timeout_s / 2))
-        recorded &= self._record_media(deadline, for_devices=Deadline(deadline.remaining_s / 2))
+        recorded &= self._media_waits.flush(
+            deadline, for_devices=Deadline(deadline.remaining_s / 2)
+        )
         delivered = self._shipping is None or self._shipping.flush(deadline)
         return recorded and delivered
 
@@ -231,34 +233,15 @@ class Session:
         return self._shipping.status() if self._shipping else {}
 
     def stats(self) -> dict[str, Any]:
-        reported = self.writer.reported
         written = self._journal.written + self._media.journal.written if self._has_journal else 0
-        dropped = self.health.dropped
-        lost = sum(count for reason, count in dropped.items() if reason != "other_records")
-        queued = max(0, reported - written - lost)
-        # Not fixed counts: a disk that stalled may yet take them while the process lives.
-        if self.writer.state == "closed" and (stuck := min(queued, self.writer.media.waiting)):
-            dropped["media_close_timeout"] = dropped.get("media_close_timeout", 0) + stuck
-            queued -= stuck
-        if self._gave_up and queued:
-            dropped["close_timeout"], queued = queued, 0
-        return {
-            "reported": reported,
-            "written": written,
-            "queued": queued,
-            "dropped": dropped,
-            "errors": self.health.errors,
-            "destinations": self.destinations(),
-        }
+        return accounts.stats(self.writer, written, self.destinations(), gave_up=self._gave_up)
 
     def trouble(self) -> list[str]:
         """All that has gone wrong, in sentences."""
         return self.health.errors + self._losses()
 
     def _losses(self) -> list[str]:
-        lines = []
-        if dropped := self.stats()["dropped"]:
-            lines.append(f"Dropped: {', '.join(f'{n} ({why})' for why, n in dropped.items())}.")
+        lines = accounts.drops_in_words(self.stats()["dropped"])
         if self._shipping and self.writer.state == "closed":
             lines += self._shipping.unsent()
         return lines
@@ -304,15 +287,7 @@ class Session:
         for listener in self.listeners:
             self._stop(listener, "Closing", for_extensions)
             self._record_all(deadline)
-        self._finish_media(for_extensions)
-
-    def _finish_media(self, deadline: Deadline) -> None:
-        """The numbers are sent meanwhile, and some time is left to send these too."""
-        for_media = Deadline(max(LAST_WRITE_S, deadline.remaining_s * MEDIA_SHARE))
-        self._record_media(for_media, Deadline(min(DEVICE_WAIT_S, for_media.remaining_s / 3)))
-        self._media.give_up()
-        self._media.stop()
-        self._media.finished.wait(for_media.remaining_s)
+        self._media_waits.finish(for_extensions, least_s=LAST_WRITE_S, device_wait_s=DEVICE_WAIT_S)
 
     def _stop(self, extension: Extension, stage: str, deadline: Deadline) -> None:
         if extension not in self._stopped:
@@ -395,17 +370,9 @@ class Session:
             for_devices.wait(threading.Event(), "values from the GPU", at_most_s=0.02)
         return False
 
-    def _record_media(self, deadline: Deadline, for_devices: Deadline) -> bool:
-        if self._shipping and self.writer.media.waiting:
+    def _hurry(self) -> None:
+        if self._shipping:
             self._shipping.hurry()
-        entered = self.writer.media.entered
-        while deadline.wait(self._media.flush(), "histograms, texts, tables and images"):
-            if self._media.is_behind or self.writer.media.finished >= entered:
-                return not self._media.is_behind
-            if for_devices.passed:
-                break
-            for_devices.wait(threading.Event(), "values from the GPU", at_most_s=0.02)
-        return False
 
     def _make_folder(self) -> None:
         try:
@@ -431,6 +398,7 @@ class Session:
             quota=self._media_quota,
             trace_id=self.writer.known_trace_id,
         )
+        self._media_waits = MediaWaits(self.writer.media, self._media, self._hurry)
         self._recorder = Recorder(
             self.writer,
             journal,
