@@ -142,7 +142,6 @@ def test_without_a_helper_the_job_sends(script, receiver, tmp_path, why):
 
 def test_the_job_does_not_take_over_with_other_settings(receiver, tmp_path, monkeypatch):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.url)
-    monkeypatch.setattr(remote_shipper, "RETRY_S", 0.1)
     with HttpReceiver(tmp_path / "other") as other, otel_ml.init(**QUIET) as ctx:
         assert ctx.flush(120)
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", other.url)
@@ -152,6 +151,7 @@ def test_the_job_does_not_take_over_with_other_settings(receiver, tmp_path, monk
             helper_of(ctx).kill()
             report(ctx, range(10))
             assert "variables have changed" in wait_for(lambda: ctx.stats()["errors"])[0]
+            assert not ctx.flush(3600)
 
     assert len(points(receiver.folder)) == 100 and not other.requests
     assert ctx.stats()["errors"][0].startswith("Earlier, and over now")

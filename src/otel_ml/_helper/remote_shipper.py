@@ -36,7 +36,7 @@ LOOK_S = 2.0
 LOOKS_BEFORE_PING, LOOKS_BEFORE_KILL = 4, 15
 # The job sends once this many helpers in a row are lost that neither sent anything nor lived long.
 MAX_LOSSES, LONG_LIFE_S = 3, 60.0
-RETRY_S = 5.0
+RETRY_S = 60.0  # While neither a helper nor the job can send.
 
 
 class HelperBug(Exception):
@@ -83,6 +83,7 @@ class RemoteShipper:
         self._flushes: dict[int, threading.Event] = {}
         self._numbers = itertools.count()
         self._ready, self._stopped = threading.Event(), threading.Event()
+        self._retry = threading.Event()
         self._refused: list[HelperFolder] = []
         self._losses, self._was_full = 0, False
         # Held to change who ships, and by whoever must not miss that.
@@ -116,6 +117,7 @@ class RemoteShipper:
         with self._changing:
             self._flushes[number] = done = RelayedEvent(give_up)
             self._ask_for_flush(number, done)
+        self._retry.set()
         self._signal(signal.SIGCONT)
         return done
 
@@ -127,6 +129,7 @@ class RemoteShipper:
     def stop(self) -> None:
         with self._changing:
             self._stopped.set()
+            self._retry.set()
             if self._local:
                 self._local.stop()
             if line := self._line:
@@ -160,7 +163,8 @@ class RemoteShipper:
             elif line := self._line:
                 self._follow(line)
                 self._find_sender()
-            elif not self._stopped.wait(RETRY_S):
+            else:
+                self._retry.wait(RETRY_S)
                 self._losses = MAX_LOSSES - 1
                 self._find_sender()
 
@@ -176,6 +180,7 @@ class RemoteShipper:
         self._losses += is_lost
 
     def _find_sender(self) -> None:
+        self._retry.clear()
         if self._stopped.is_set():
             return
         if self._losses < MAX_LOSSES:
@@ -184,9 +189,11 @@ class RemoteShipper:
         try:
             self._ship_here()
         except Exception as error:
-            self._state = self._state._replace(error=scrub(str(error)).rstrip("."), caught_up=False)
             trouble = Trouble(self._name, self._health)
             trouble.cannot_send(Blocked(str(error)), data_waits=True)
+            self._state = self._state._replace(error=trouble.error, caught_up=False)
+            for done in self._flushes.copy().values():  # Nobody waits for what is blocked.
+                done.set()
         self._ready.set()
 
     def _hand_over(self) -> None:

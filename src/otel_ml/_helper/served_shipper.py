@@ -51,7 +51,8 @@ class ServedShipper:
         self._answers, self._questions = queue.SimpleQueue[Message | None](), itertools.count()
         # What the job has not been told. It stays here while the job does not read.
         self._news = collections.deque[tuple[object, ...]](maxlen=MAX_UNTOLD)
-        self._moved: set[Path] = set()
+        self._moved: dict[str, Message] = {}  # Cursors, by their journal.
+        self._last_cursor: tuple[Path, Message] | None = None
         self._told: ShipperState | None = None
         self._telling = threading.RLock()
         all_shippers.append(self)
@@ -159,19 +160,23 @@ class ServedShipper:
         shipper.flush(done)
 
     def _tell(self, moved: Path | None) -> None:
+        """Only what has changed, since each message wakes a thread of the job."""
         assert self._shipper
         with self._telling:
-            self._moved |= {moved} if moved else set()
-            state, cursors = self._shipper.state, self._shipper.account.cursors
+            if moved:
+                cursor = self._shipper.account.cursor(moved).as_stored()
+                if (moved, cursor) != self._last_cursor:
+                    self._moved[str(moved)], self._last_cursor = cursor, (moved, cursor)
+            state = self._shipper.state
             while self._is_connected and (self._news or self._moved or state != self._told):
                 news = [self._news.popleft() for _ in range(min(len(self._news), NEWS_PER_MESSAGE))]
-                paths = list(itertools.islice(self._moved, NEWS_PER_MESSAGE))
-                places = {str(p): cursor.as_stored() for p in paths if (cursor := cursors.get(p))}
-                if not messages.send(self._line, "state", state=state, news=news, cursors=places):
+                cursors = dict(itertools.islice(self._moved.items(), NEWS_PER_MESSAGE))
+                if not messages.send(self._line, "state", state=state, news=news, cursors=cursors):
                     self._news.extendleft(reversed(news))
                     return
                 self._told = state
-                self._moved.difference_update(paths)
+                for journal in cursors:
+                    del self._moved[journal]
 
     def _ask_produced(self) -> int:
         self._ask("produced", ANSWER_S)
