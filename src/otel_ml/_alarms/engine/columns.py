@@ -1,15 +1,21 @@
 """A block seen name by name."""
 
+import bisect
 import functools
 import itertools
 import math
+import sys
 from collections.abc import Iterator
 
 from otel_ml._model.names import is_timer
 from otel_ml._model.reblock import rising
-from otel_ml._model.records import Block
+from otel_ml._model.records import Block, BlockTable
 
 STEP = "\0step"  # The name under which the attempt's highest step so far is given.
+
+# A double's top byte has its sign and most of its exponent, which is all ones unless it is finite.
+_TOP_BYTE = 7 if sys.byteorder == "little" else 0
+_IS_SUSPECT = bytes(byte in (0x7F, 0xFF) for byte in range(256))
 
 
 class BlockColumns:
@@ -20,18 +26,19 @@ class BlockColumns:
 
     def __init__(self, block: Block, top_step: int | None, left_out: set[str]) -> None:
         self.times, self.steps = rising(block.times_ns.tolist()), block.steps.tolist()
-        self.rank, self._tables, self._left_out = block.subject.rank, block.tables, left_out
+        self.rank, self._tables, self.left_out = block.subject.rank, block.tables, left_out
         # Validation is often reported by epoch, between training steps.
         before = self.steps[0] if top_step is None else top_step
         self.top_steps = rising([before, *self.steps])[1:]
+        self._indices: list[dict[str, int]] = []  # Of each table's names.
 
     @functools.cached_property
-    def nonfinite(self) -> set[str]:
-        """The names that have a NaN or an infinity here."""
+    def suspects(self) -> set[str]:
+        """The names that have a NaN or an infinity here, or a number that is nearly as large."""
         names: set[str] = set()
         for table in self._tables:
-            if not math.isfinite(sum(table.values)):
-                flags = (not math.isfinite(value) for value in table.values)
+            flags = table.values.tobytes()[_TOP_BYTE::8].translate(_IS_SUSPECT)
+            if 1 in flags:
                 names.update(itertools.compress(itertools.cycle(table.names), flags))
         return names
 
@@ -50,13 +57,21 @@ class BlockColumns:
     def has(self, name: str) -> bool:
         return any(name in table.names for table in self._tables)
 
-    def points(self, names: set[str]) -> Iterator[tuple[int, str, float]]:
-        """Row, name and value."""
-        names = names - self._left_out
+    def places(self, name: str) -> list[tuple[BlockTable, int]]:
+        """The tables that have the name, and its index in each."""
+        if not self._indices:
+            self._indices = [dict(zip(table.names, itertools.count())) for table in self._tables]
+        indexed = zip(self._tables, self._indices, strict=True)
+        return [(table, indices[name]) for table, indices in indexed if name in indices]
+
+    def points(self, names: set[str], start: int, end: int) -> Iterator[tuple[int, str, float]]:
+        """Row, name and value, in the rows from `start` up to `end`."""
+        names = names - self.left_out
         if STEP in names:
-            yield from zip(itertools.count(), itertools.repeat(STEP), self.top_steps)
-        for table in self._tables:
-            is_wanted = map(names.__contains__, table.names)
-            for index, name in itertools.compress(enumerate(table.names), is_wanted):
-                column = table.column(index)
-                yield from zip(table.rows, itertools.repeat(name), column)
+            yield from zip(range(start, end), itertools.repeat(STEP), self.top_steps[start:end])
+        for all_names, rows, values in self._tables:
+            first, last = bisect.bisect_left(rows, start), bisect.bisect_left(rows, end)
+            width, is_wanted = len(all_names), map(names.__contains__, all_names)
+            for index, name in itertools.compress(enumerate(all_names), is_wanted):
+                column = values[first * width + index : last * width : width]
+                yield from zip(rows[first:last], itertools.repeat(name), column)

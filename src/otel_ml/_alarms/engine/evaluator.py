@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from otel_ml._alarms.engine import terms, verdicts
 from otel_ml._alarms.engine.columns import BlockColumns
 from otel_ml._alarms.engine.monitor import Change, Monitor, Rule
+from otel_ml._alarms.engine.stretch import Stretches
 from otel_ml._alarms.engine.watched import Turn, WatchedTrial
 from otel_ml._alarms.language import expression, rules
 from otel_ml._alarms.language.expression import Compare, Number, Term, Trials
@@ -326,8 +327,9 @@ class Evaluator:
             is_judged = attempt is trial.judged
             if is_judged:
                 trial.subject, trial.host = block.subject, block.origin.host
+            stretches = Stretches(columns, self._pause)
             for monitor in experiment.monitors:
-                monitor.take_block(trial, attempt, columns)
+                monitor.take_block(trial, attempt, stretches)
                 self._pause()
             for term in self._cluster_metrics - experiment.heard:
                 if columns.has(term.name or ""):
@@ -344,7 +346,8 @@ class Evaluator:
             for table in block.tables if len(self._names) < _MAX_NAMES else ():
                 self._names.update(table.names[:_MAX_NAMES])
         # A script may report the cluster's figures itself.
-        for row, name, value in sorted(columns.points(self._shared)) if self._shared else ():
+        readings = sorted(columns.points(self._shared, 0, len(block.steps))) if self._shared else ()
+        for row, name, value in readings:
             reading = Samples(block.origin, None, columns.times[row], [Sample(name, value)])
             self._take_samples(reading)
 

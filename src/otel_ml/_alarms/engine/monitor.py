@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from otel_ml._alarms.engine import terms, verdicts
+from otel_ml._alarms.engine import outlook, terms, verdicts
 from otel_ml._alarms.engine.columns import STEP, BlockColumns
+from otel_ml._alarms.engine.stretch import Stretch, Stretches
 from otel_ml._alarms.engine.terms import AlarmScope, Best, Fixed, Nonfinite, TermState
 from otel_ml._alarms.engine.trigger import Trigger
 from otel_ml._alarms.engine.verdicts import FALSE, TRUE, UNKNOWN
@@ -22,6 +23,10 @@ from otel_ml._model.records import Samples
 
 MAX_NAMED = 10
 MAX_VETOES = 100
+# Fewer reports than this are judged sooner one by one than by their bounds.
+MIN_SKIPPED = 12
+# A block in which something may happen is tried again in pieces of this many reports.
+PIECE_ROWS = 64
 
 Reason = Literal["recovered", "ended", "restarted", "lost"]
 
@@ -59,6 +64,8 @@ class Rule:
         self.slots: verdicts.Slots = [*self.terms, *self.quantifiers]
         self.judge = verdicts.judge(self.condition, self.slots)
         self.inner = [verdicts.judge(node.condition, self.slots) for node in self.quantifiers]
+        self.outlook = outlook.foresee(self.condition, self.slots)
+        self.inner_outlooks = [outlook.foresee(n.condition, self.slots) for n in self.quantifiers]
         self.per_trial = expression.is_per_trial(self.condition)
         self.outlives_trial = expression.outlives_trial(self.condition)
         # Then unknown means a gap in the data, which must not make it act twice.
@@ -215,9 +222,14 @@ class Monitor:
             for tally in self._tallies:
                 tally.forget(trial, is_last=not self._cases)
 
-    def take_block(self, trial: WatchedTrial, attempt: WatchedAttempt, block: BlockColumns) -> None:
+    def take_block(
+        self, trial: WatchedTrial, attempt: WatchedAttempt, stretches: Stretches
+    ) -> None:
+        block, count = stretches.block, len(stretches.block.times)
         if attempt is not trial.judged:
-            for _ in self._feed(self._all_cases[trial][attempt].scope, block, block.times):
+            for _ in self._feed(
+                self._all_cases[trial][attempt].scope, block, block.times, 0, count
+            ):
                 pass  # Remember it, and judge nothing.
             return
         case = self._cases[trial]
@@ -226,8 +238,7 @@ class Monitor:
         case.spent = case.spent and ended
         # The error that ends a hang also ends the timers around it, and that is no recovery.
         is_firing = case.trigger.firing or self._whole.trigger.firing
-        for time in self._feed(scope, block, block.starts if is_firing else block.times):
-            self._settle(case, time)
+        self._take_rows(case, stretches, block.starts if is_firing else block.times, 0, count)
         if ended:
             self.end(trial, scope.now)
 
@@ -295,18 +306,72 @@ class Monitor:
             if term.function == "step":
                 state.add(None, STEP, scope.now, step, step)
 
-    def _feed(self, scope: AlarmScope, block: BlockColumns, signs: list[int]) -> Iterator[int]:
-        """Take in one report at a time, and then give its time. Silence counts from `signs`."""
-        points: list[list[tuple[TermState, str, float]]] = [[] for _ in block.times]
+    def _take_rows(
+        self, case: _Case, stretches: Stretches, signs: list[int], start: int, end: int
+    ) -> None:
+        """Judge the first report, and the rest unless their bounds show that nothing happens."""
+        may_skip = end - start > MIN_SKIPPED
+        judged_end = start + 1 if may_skip else end
+        for time in self._feed(case.scope, stretches.block, signs, start, judged_end):
+            self._settle(case, time)
+        if not may_skip or self._skip(case, stretches.get(judged_end, end), signs):
+            return
+        if end - start <= PIECE_ROWS:
+            for time in self._feed(case.scope, stretches.block, signs, judged_end, end):
+                self._settle(case, time)
+            return
+        for piece in range(judged_end, end, PIECE_ROWS):
+            self._take_rows(case, stretches, signs, piece, min(piece + PIECE_ROWS, end))
+
+    def _skip(self, case: _Case, stretch: Stretch, signs: list[int]) -> bool:
+        """Take in the stretch at once, if none of its reports can fire or clear, or change a vote.
+
+        The report before it has just been judged.
+        """
+        scope, decided = case.scope, case if self.rule.per_trial else self._whole
+        if case.spent or scope.stale(scope.now) or self.rule.is_foreign(case.trial):
+            return False
+        if self._tallies and not self._keeps_votes(case, stretch):
+            return False
+        until = max(decided.scope.now, stretch.last_time)
+        if not decided.trigger.passes(self.rule.outlook(decided.scope, stretch), until):
+            return False
         for state in scope.states:
-            for row, name, value in block.points(state.names(block)):
-                points[row].append((state, name, value))
-            self._pause()
-        rows = zip(block.times, signs, block.steps, points, strict=True)
-        for time, sign, step, row_points in rows:
-            for state, name, value in row_points:
+            state.extend(stretch)
+        block, time = stretch.block, stretch.last_time
+        sign = time if signs is block.times else max(signs[stretch.start : stretch.end])
+        _reported(scope, time, sign, block.steps[stretch.end - 1])
+        scope.now, decided.scope.now = max(scope.now, time), until
+        return True
+
+    def _keeps_votes(self, case: _Case, stretch: Stretch) -> bool:
+        trial, scope = case.trial, case.scope
+        assert trial
+        if trial.is_gone(max(scope.now, stretch.last_time)):
+            return False
+        for foresee, tally in zip(self.rule.inner_outlooks, self._tallies, strict=True):
+            if (verdict := foresee(scope, stretch)) not in (TRUE, FALSE, UNKNOWN):
+                return False
+            is_new_veto = verdict == tally.veto and trial not in tally.standing
+            if is_new_veto and foresee(self._results_of(scope), stretch) & verdict:
+                return False
+        return True
+
+    def _feed(
+        self, scope: AlarmScope, block: BlockColumns, signs: list[int], start: int, end: int
+    ) -> Iterator[int]:
+        """Take in one report at a time, and then give its time. Silence counts from `signs`."""
+        points: dict[int, list[tuple[TermState, str, float]]] = collections.defaultdict(list)
+        for state in scope.states:
+            if names := state.names(block):
+                for row, name, value in block.points(names, start, end):
+                    points[row].append((state, name, value))
+                self._pause()
+        for row in range(start, end):
+            time, step = block.times[row], block.steps[row]
+            for state, name, value in points.get(row, ()):
                 state.add(block.rank, name, time, step, value)
-            _reported(scope, time, sign, step)
+            _reported(scope, time, signs[row], step)
             yield time
             self._pause()
 

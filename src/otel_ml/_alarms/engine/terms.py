@@ -4,7 +4,10 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from otel_ml._alarms.engine import bounds
+from otel_ml._alarms.engine.bounds import ANYTHING, NEVER_KNOWN, Bounds
 from otel_ml._alarms.engine.columns import STEP, BlockColumns
+from otel_ml._alarms.engine.stretch import Column, Stretch
 from otel_ml._alarms.engine.watched import WatchedTrial
 from otel_ml._alarms.engine.window import Window
 from otel_ml._alarms.language.expression import STATUSES, Term
@@ -50,6 +53,16 @@ class TermState:
         """Which of the block's columns it needs."""
         return set()
 
+    def bounds(self, scope: AlarmScope, stretch: Stretch, early: bool) -> Bounds:
+        """Of its value now, and after each report of the stretch.
+
+        The trial has just reported, so its metrics are fresh throughout.
+        """
+        return bounds.exactly(self.early(scope) if early else self.value(scope))
+
+    def extend(self, stretch: Stretch) -> None:
+        """The same as `add` for each of the stretch's values."""
+
 
 class Fixed(TermState):
     """A value that is worked out elsewhere."""
@@ -73,6 +86,25 @@ class _NamedTerm(TermState):
     def names(self, block: BlockColumns) -> set[str]:
         return {self._name} if admits(self._term, {"rank": block.rank}) else set()
 
+    def extend(self, stretch: Stretch) -> None:
+        """For a term that keeps only the latest value."""
+        if column := self._column(stretch):
+            self._add_at(stretch, self._name, column, -1)
+
+    def _column(self, stretch: Stretch) -> Column | None:
+        return stretch.column(self._name) if self.names(stretch.block) else None
+
+    def _add_at(self, stretch: Stretch, name: str, column: Column, at: int) -> None:
+        step = stretch.block.steps[column.rows[at]]
+        self.add(stretch.block.rank, name, column.times[at], step, column.values[at])
+
+    def _add_each(self, stretch: Stretch) -> None:
+        block = stretch.block
+        for start in range(stretch.start, stretch.end):
+            for row, name, value in block.points(self.names(block), start, start + 1):
+                self.add(block.rank, name, block.times[row], block.steps[row], value)
+            stretch.pause()
+
 
 class _Last(_NamedTerm):
     def __init__(self, term: Term) -> None:
@@ -93,6 +125,27 @@ class _Last(_NamedTerm):
             if time >= oldest and value == value:
                 total, count = total + value, count + 1
         return total / count if count else NAN
+
+    def bounds(self, scope: AlarmScope, stretch: Stretch, early: bool) -> Bounds:
+        column, own = self._column(stretch), None if self._name == STEP else stretch.block.rank
+        if column and own not in self._latest:
+            return ANYTHING
+        until, parts = max(scope.now, stretch.last_time), []
+        for source, (time, value) in self._latest.items():
+            is_known = value == value and not self._is_old(time, scope.now)
+            ends, may_be_unknown = [value] if is_known else [], not is_known
+            if column and source == own:
+                numbers = column.without_nan()
+                ends += numbers.extremes() if numbers else ()
+                may_be_unknown = may_be_unknown or numbers is not column
+                time = min(time, column.times[0])
+            if ends:
+                may_be_unknown = may_be_unknown or self._is_old(time, until)
+                parts.append(Bounds(float(min(ends)), float(max(ends)), may_be_unknown))
+        return bounds.average(parts)
+
+    def _is_old(self, time: int, now: int) -> bool:
+        return self._fresh is not None and now - time > self._fresh
 
 
 class _Windowed(_NamedTerm):
@@ -120,6 +173,33 @@ class _Windowed(_NamedTerm):
             return self.value(scope)
         values = [window.value(scope.now) for window in self._windows.values() if not scope.ended]
         return self._extreme([value for value in values if value == value], default=NAN)
+
+    def bounds(self, scope: AlarmScope, stretch: Stretch, early: bool) -> Bounds:
+        numbers = self._numbers(stretch)
+        own = self._window(stretch.block.rank) if numbers else None
+        until, found, covered = max(scope.now, stretch.last_time), [], []
+        for window in self._windows.values():
+            found.append(window.bounds(scope.now, until, numbers if window is own else None))
+            covered.append(window.if_covered(found[-1], until))
+        if not self._extreme:
+            return bounds.average(covered)
+        extreme = bounds.highest(found) if self._extreme is max else bounds.lowest(found)
+        if early or not all(one.may_be_unknown for one in covered):
+            return extreme
+        if any(one.may_be_known for one in covered):
+            return extreme._replace(may_be_unknown=True)
+        return NEVER_KNOWN
+
+    def extend(self, stretch: Stretch) -> None:
+        if numbers := self._numbers(stretch):
+            window, added = self._window(stretch.block.rank), 0
+            while added < len(numbers.values):
+                added = window.add_bucket(numbers, added)
+                stretch.pause()
+
+    def _numbers(self, stretch: Stretch) -> Column | None:
+        column = self._column(stretch)
+        return column and column.without_nan()
 
     def _window(self, source: Hashable) -> Window:
         source = None if self._name == STEP else source
@@ -151,6 +231,34 @@ class Best(_NamedTerm):
             return NAN
         return max(0, self._step - self._best_step)
 
+    def bounds(self, scope: AlarmScope, stretch: Stretch, early: bool) -> Bounds:
+        if not (column := self._column(stretch)):
+            return bounds.exactly(self.value(scope))
+        numbers = column.without_nan()
+        may_improve = numbers is not None and self._sign * self._best_of(numbers) < self._best
+        if self.resumed or self._best == math.inf:
+            return ANYTHING if self.resumed or may_improve else NEVER_KNOWN
+        steps = stretch.block.steps[column.rows[0] : column.rows[-1] + 1]
+        lowest, highest = min(self._step, min(steps)), max(self._step, max(steps))
+        if may_improve:
+            return Bounds(0, highest - min(lowest, self._best_step))
+        return Bounds(max(0, lowest - self._best_step), max(0, highest - self._best_step))
+
+    def extend(self, stretch: Stretch) -> None:
+        if not (column := self._column(stretch)):
+            return
+        numbers = column.without_nan()
+        if self.resumed or (numbers and math.isinf(self._best_of(numbers))):
+            self._add_each(stretch)
+            return
+        if numbers:
+            self._add_at(stretch, self._name, numbers, numbers.values.index(self._best_of(numbers)))
+        self._add_at(stretch, self._name, column, -1)
+
+    def _best_of(self, numbers: Column) -> float:
+        lowest, highest = numbers.extremes()
+        return lowest if self._sign == 1 else highest
+
 
 class _SilentName(_NamedTerm):
     _heard: int | None = None
@@ -161,12 +269,28 @@ class _SilentName(_NamedTerm):
     def value(self, scope: AlarmScope) -> float:
         return NAN if self._heard is None or scope.ended else (scope.now - self._heard) / 1e9
 
+    def bounds(self, scope: AlarmScope, stretch: Stretch, early: bool) -> Bounds:
+        column = self._column(stretch)
+        if self._heard is None:
+            return ANYTHING if column else NEVER_KNOWN
+        return _bounds_of_silence(scope, stretch, self._heard, column.times[-1] if column else 0)
+
 
 class _Silent(TermState):
     def value(self, scope: AlarmScope) -> float:
         if scope.expected is None or scope.ended or scope.delegating:
             return NAN
         return (scope.now - scope.expected) / 1e9
+
+    def bounds(self, scope: AlarmScope, stretch: Stretch, early: bool) -> Bounds:
+        if scope.expected is None or scope.delegating:
+            return NEVER_KNOWN
+        return _bounds_of_silence(scope, stretch, scope.expected, stretch.last_time)
+
+
+def _bounds_of_silence(scope: AlarmScope, stretch: Stretch, since: int, last_heard: int) -> Bounds:
+    until = max(scope.now, stretch.last_time)
+    return Bounds((scope.now - max(since, last_heard)) / 1e9, (until - since) / 1e9)
 
 
 class _HasStatus(TermState):
@@ -189,7 +313,7 @@ class Nonfinite(_NamedTerm):
     def names(self, block: BlockColumns) -> set[str]:
         if self._term.name:
             return super().names(block)
-        return block.nonfinite | {name for source, name in self.culprits if source == block.rank}
+        return block.suspects | {name for source, name in self.culprits if source == block.rank}
 
     def add(self, source: Hashable, name: str, time: int, step: int, value: float) -> None:
         self._heard = time
@@ -206,6 +330,36 @@ class Nonfinite(_NamedTerm):
         else:
             stale = scope.stale(scope.now)
         return NAN if stale else float(bool(self.culprits))
+
+    def bounds(self, scope: AlarmScope, stretch: Stretch, early: bool) -> Bounds:
+        if self._term.name and self._heard is None:
+            return ANYTHING if self._column(stretch) else NEVER_KNOWN
+        if self._is_sample:
+            silence = max(scope.now, stretch.last_time) - (self._heard or 0)
+            if silence > _SAMPLES_FRESH or self._column(stretch):
+                return ANYTHING
+        if self._keeps_culprits(stretch):
+            return bounds.exactly(float(bool(self.culprits)))
+        return Bounds(0.0, 1.0)
+
+    def extend(self, stretch: Stretch) -> None:
+        if not self._keeps_culprits(stretch):
+            self._add_each(stretch)  # A notice names them in the order in which they came.
+            return
+        for name in self.names(stretch.block):
+            if column := stretch.column(name):
+                self._add_at(stretch, name, column, -1)
+            stretch.pause()
+
+    def _keeps_culprits(self, stretch: Stretch) -> bool:
+        for name in self.names(stretch.block):
+            if column := stretch.column(name):
+                is_culprit = (stretch.block.rank, name) in self.culprits
+                # That is, a culprit has a finite value, or another has one that is not.
+                if is_culprit in map(math.isfinite, column.values):
+                    return False
+            stretch.pause()
+        return True
 
 
 _KINDS: dict[str, type[_NamedTerm]] = {

@@ -40,5 +40,18 @@ class Trigger:
         self.firing, self._since, self._calm = True, None, flapping * CALM_S * 10**9
         return True
 
+    def passes(self, possible: int, until: int) -> bool:
+        """Take all verdicts up to `until` at once, if none of them can change `firing`.
+
+        `possible` has a flag for each verdict that may come, and for the last that was taken.
+        """
+        if not possible & TRUE:
+            return not (self.firing and possible & FALSE and until - self._held >= self._calm)
+        is_waiting = self._since is not None and until - self._since < self._for
+        if possible != TRUE or not (self.firing or is_waiting):
+            return False
+        self._held = until
+        return True
+
     def set(self, firing: bool) -> None:
         self.firing, self._since = firing, None

@@ -17,7 +17,7 @@ from otel_ml._alarms.language.expression import (
     Unary,
 )
 
-TRUE, FALSE, UNKNOWN = 1, 2, 3
+TRUE, FALSE, UNKNOWN = 1, 2, 4  # Flags, so that an outlook can name several.
 OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
 
 Slots = Sequence[Term | Trials]  # What each of a scope's states stands for.

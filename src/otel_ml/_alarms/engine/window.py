@@ -1,13 +1,22 @@
 """The recent past of one series, in a fixed amount of memory."""
 
+import bisect
 import collections
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from otel_ml._alarms.engine import bounds
+from otel_ml._alarms.engine.bounds import ANYTHING, NEVER_KNOWN, Bounds
+from otel_ml._alarms.engine.stretch import Column
+
 # A window drops its oldest values a sixtieth at a time, so it never holds one that is too old.
 BUCKETS = 60
+# Far more than a sum of a block's values can be off by, as a share of their magnitudes' sum.
+_ROUNDING = 1e-9
 
 _FOLDS: dict[str, Callable[[Any], float]] = {
     "min": min,
@@ -56,6 +65,25 @@ class Window:
             self._closed = None
             self._expire(time)
 
+    def add_bucket(self, column: Column, start: int) -> int:
+        """Add the value at `start`, and those after it in the same bucket. Returns their end."""
+        self.add(column.times[start], column.values[start])
+        if not self._buckets:
+            return start + 1
+        bucket = self._buckets[-1]
+        limit = min(bucket.number * self._width, self._latest + self._fresh)
+        end = bisect.bisect_right(column.times, limit, start + 1)
+        if values := column.values[start + 1 : end]:
+            if self._function == "mean":
+                # From Python 3.12 on, `sum` would round otherwise than `add` does.
+                bucket.total = functools.reduce(operator.add, values, 0.0 + bucket.total)
+            else:
+                bucket.total = self._fold((bucket.total, self._fold(values)))
+            self._latest = max(self._latest, column.times[end - 1])
+            bucket.count += len(values)
+            bucket.time, bucket.value = self._latest, values[-1]
+        return end
+
     def value(self, now: int) -> float:
         """NaN if it is empty or stale, covered or not."""
         self._expire(now)
@@ -74,8 +102,54 @@ class Window:
             return False
         return now - self._span - base.time <= self._fresh
 
+    def bounds(self, now: int, until: int, coming: Column | None) -> Bounds:
+        """Of `value` from `now` to `until`, while the values in `coming` are added."""
+        self._expire(now)
+        if not coming and (not self._buckets or now - self._latest > self._fresh):
+            return NEVER_KNOWN
+        edge, buckets = self._edge(until), list(self._buckets)
+        if not buckets or buckets[-1].number <= edge:
+            return ANYTHING
+        # So the last bucket stays, and all that is coming.
+        leaving = 0
+        while buckets[leaving].number <= edge:
+            leaving += 1
+        if self._function == "rate":
+            found = self._bounds_of_rate(buckets[:leaving], coming)
+        elif self._function == "mean":
+            found = _bounds_of_mean(buckets, leaving, coming)
+        else:
+            totals = [bucket.total for bucket in buckets]
+            ends = (*totals[:leaving], *(coming.extremes() if coming else ()))
+            staying = self._fold(totals[leaving:])
+            found = Bounds(*sorted((staying, self._fold((staying, *ends)))))
+        return found._replace(may_be_unknown=True) if until - self._latest > self._fresh else found
+
+    def if_covered(self, found: Bounds, until: int) -> Bounds:
+        """What `bounds` has just found, but unknown while the window is not covered."""
+        if self.covered(until):
+            return found
+        if self._base is None and self._buckets and self._buckets[0].number > self._edge(until):
+            return NEVER_KNOWN
+        return found._replace(may_be_unknown=True)
+
+    def _bounds_of_rate(self, leaving: list[_Bucket], coming: Column | None) -> Bounds:
+        if not (bases := [self._base, *leaving] if self._base else leaving):
+            return NEVER_KNOWN
+        firsts = [base.value for base in bases]
+        lasts = [self._buckets[-1].value, *(coming.extremes() if coming else ())]
+        first = Bounds(min(firsts), max(firsts), may_be_unknown=self._base is None)
+        change = bounds.combine(operator.sub, Bounds(min(lasts), max(lasts)), first)
+        latest = max(self._latest, coming.times[-1]) if coming else self._latest
+        seconds = Bounds((self._latest - bases[-1].time) / 1e9, (latest - bases[0].time) / 1e9)
+        return bounds.divide(change, seconds)
+
+    def _edge(self, now: int) -> int:
+        """The number of the last bucket that has left by then."""
+        return -(-now // self._width) - BUCKETS
+
     def _expire(self, now: int) -> None:
-        edge = -(-now // self._width) - BUCKETS
+        edge = self._edge(now)
         while self._buckets and self._buckets[0].number <= edge:
             self._base, self._closed = self._buckets.popleft(), None
 
@@ -89,3 +163,18 @@ class Window:
 
     def _sum(self, buckets: Sequence[_Bucket]) -> tuple[int, float]:
         return sum([b.count for b in buckets]), self._fold([b.total for b in buckets])
+
+
+def _bounds_of_mean(buckets: list[_Bucket], leaving: int, coming: Column | None) -> Bounds:
+    """It moves furthest if all that comes is the lowest value, or all the highest."""
+    totals, counts = [bucket.total for bucket in buckets], [bucket.count for bucket in buckets]
+    more, (low, high) = (len(coming.values), coming.extremes()) if coming else (0, (0, 0))
+    magnitude = sum(map(abs, totals)) + more * max(abs(low), abs(high))
+    if not math.isfinite(2 * magnitude):
+        return ANYTHING
+    margin, means = _ROUNDING * magnitude, list[float]()
+    for gone in range(leaving + 1):
+        total, count = sum(totals[gone:]), sum(counts[gone:])
+        means += (total - margin) / count, (total - margin + more * low) / (count + more)
+        means += (total + margin) / count, (total + margin + more * high) / (count + more)
+    return Bounds(min(means), max(means))

@@ -1,0 +1,94 @@
+"""Consecutive reports of a block, name by name, for work on all of them at once.
+
+It is done with built-ins. NumPy's calls cost more while caches are cold, and each gives up the GIL
+and has to wait for it again.
+"""
+
+import bisect
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+from otel_ml._alarms.engine.columns import STEP, BlockColumns
+
+
+class Column:
+    """One name's values in a stretch, in order. There is at least one."""
+
+    __slots__ = ("_extremes", "rows", "times", "values")
+
+    def __init__(self, rows: Sequence[int], times: list[int], values: Sequence[float]) -> None:
+        self.rows, self.times, self.values = rows, times, values
+        self._extremes: tuple[float, float] | None = None
+
+    def extremes(self) -> tuple[float, float]:
+        """The lowest and the highest value. It must have no NaN."""
+        if self._extremes is None:
+            self._extremes = min(self.values), max(self.values)
+        return self._extremes
+
+    def without_nan(self) -> "Column | None":
+        """Itself if it has no NaN, and None if it has nothing else."""
+        if not math.isnan(sum(self.values)):
+            return self
+        keep = list(map(operator.eq, self.values, self.values))
+        if not any(keep):
+            return None
+        return Column(
+            rows=list(itertools.compress(self.rows, keep)),
+            times=list(itertools.compress(self.times, keep)),
+            values=list(itertools.compress(self.values, keep)),
+        )
+
+
+class Stretch:
+    """The rows from `start` up to `end`. Each column is cut out once, for all alarms."""
+
+    def __init__(
+        self, block: BlockColumns, start: int, end: int, pause: Callable[[], None]
+    ) -> None:
+        self.block, self.start, self.end, self.pause = block, start, end, pause
+        self.last_time = block.times[end - 1]
+        self._columns: dict[str, Column | None] = {}
+
+    def column(self, name: str) -> Column | None:
+        if name not in self._columns:
+            self._columns[name] = None if name in self.block.left_out else self._cut(name)
+            self.pause()
+        return self._columns[name]
+
+    def _cut(self, name: str) -> Column | None:
+        block, start, end = self.block, self.start, self.end
+        if name == STEP:
+            return Column(range(start, end), block.times[start:end], block.top_steps[start:end])
+        rows: list[int] = []
+        values: list[float] = []
+        tables = 0
+        for table, index in block.places(name):
+            first, last = bisect.bisect_left(table.rows, start), bisect.bisect_left(table.rows, end)
+            width = len(table.names)
+            rows += table.rows[first:last]
+            values += table.values[first * width + index : last * width : width].tolist()
+            tables += first < last
+        if not rows:
+            return None
+        if tables > 1:
+            order = sorted(range(len(rows)), key=rows.__getitem__)
+            rows, values = [rows[at] for at in order], [values[at] for at in order]
+        elif len(rows) == end - start:
+            return Column(rows, block.times[start:end], values)
+        return Column(rows, [block.times[row] for row in rows], values)
+
+
+class Stretches:
+    """Those of one block, shared by all alarms."""
+
+    def __init__(self, block: BlockColumns, pause: Callable[[], None]) -> None:
+        self.block, self._pause = block, pause
+        self._made: dict[tuple[int, int], Stretch] = {}
+
+    def get(self, start: int, end: int) -> Stretch:
+        if (start, end) not in self._made:
+            self._made[start, end] = Stretch(self.block, start, end, self._pause)
+        return self._made[start, end]
