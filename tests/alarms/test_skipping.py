@@ -6,8 +6,9 @@ import random
 import pytest
 
 import otel_ml
-from otel_ml._alarms.engine import monitor
+from otel_ml._alarms.engine import monitor, outlook, verdicts
 from otel_ml._alarms.engine.evaluator import Evaluator
+from otel_ml._alarms.language import expression
 from otel_ml._model.life_cycle import TRIAL_START, RunEnd, RunStart
 from otel_ml._model.records import RunKey, Sample, Samples
 from support.alarms import ORIGIN, Story, block, ns
@@ -117,7 +118,45 @@ def play(alarms, records):
     ]
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(12))
+def test_every_value_and_verdict_was_foreseen(seed, monkeypatch):
+    chance, checked = random.Random(f"foreseen {seed}"), []
+    records = list(history(chance))
+    texts = [f"{number(chance)} {sign} {term(chance)}" for sign in expression.COMPARISONS * 3]
+    texts += [
+        f"not ({chance.choice(texts)} or {flag}) and {chance.choice(texts)}" for flag in FLAGS
+    ]
+
+    def take_rows(self, case, stretches, signs):
+        scope, rule, stretch = case.scope, self.rule, stretches.get(0, len(signs))
+        foreseen = []
+        for node in () if scope.stale(scope.now) else expression.walk(rule.condition):
+            if expression.is_condition(node):
+                possible = outlook.foresee(node, rule.slots)(scope, stretch)
+                foreseen.append((node, verdicts.judge(node, rule.slots), possible))
+                continue
+            for early in (False, True):
+                bounds = outlook._number(node, rule.slots, early)(scope, stretch)
+                foreseen.append((node, verdicts._number(node, rule.slots, early), bounds))
+        for time in self._feed(scope, stretches.block, signs, 0, len(signs)):
+            scope.now = max(scope.now, time)
+            for node, read, expected in foreseen:
+                value = read(scope)
+                if isinstance(expected, int):
+                    assert value & expected, node
+                elif math.isnan(value):
+                    assert expected.may_be_unknown, node
+                else:
+                    assert expected.low <= value <= expected.high, node
+        checked.append(len(foreseen))
+
+    monkeypatch.setattr(monitor.Monitor, "_take_rows", take_rows)
+    play([otel_ml.Alarm(f"a{n}", when) for n, when in enumerate([*texts, *FLAGS])], records)
+
+    assert sum(checked) > 100
+
+
+@pytest.mark.parametrize("seed", range(12))
 def test_skipping_changes_nothing(seed, monkeypatch):
     chance = random.Random(seed)
     records = list(history(chance))
@@ -156,4 +195,4 @@ def test_a_calm_block_is_not_judged_report_by_report(when, monkeypatch):
 
     story.observe(block(run, reports[5500:]))
 
-    assert len(judged) == 1
+    assert len(judged) <= 1

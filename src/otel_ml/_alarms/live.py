@@ -94,7 +94,7 @@ class LiveAlarms(Listener):
         if not isinstance(record, WATCHED) or self._finished.is_set():
             return
         behind = self._entered - self._taken > MAX_WAITING_VALUES
-        if not kind_of(record).life_cycle and (behind or len(self._records) > MAX_WAITING):
+        if (behind or len(self._records) > MAX_WAITING) and not kind_of(record).life_cycle:
             self._writer.health.fail("alarms:behind", "The alarms fell behind, and skip steps.")
         else:
             self._entered += getattr(record, "size", 0)

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from otel_ml._model.names import is_timer
 from otel_ml._model.reblock import rising
@@ -25,18 +25,22 @@ class BlockColumns:
     """
 
     def __init__(self, block: Block, top_step: int | None, left_out: set[str]) -> None:
-        self.times, self.steps = rising(block.times_ns.tolist()), block.steps.tolist()
-        self.rank, self._tables, self.left_out = block.subject.rank, block.tables, left_out
+        self.times, self.steps = rising(block.times_ns.tolist()), block.steps
+        self.rank, self.tables, self.left_out = block.subject.rank, block.tables, left_out
         # Validation is often reported by epoch, between training steps.
-        before = self.steps[0] if top_step is None else top_step
-        self.top_steps = rising([before, *self.steps])[1:]
+        self._top_step_before = self.steps[0] if top_step is None else top_step
+        self.top_step = max(self._top_step_before, max(self.steps))
         self._indices: list[dict[str, int]] = []  # Of each table's names.
+
+    @functools.cached_property
+    def top_steps(self) -> list[int]:
+        return rising([self._top_step_before, *self.steps])[1:]
 
     @functools.cached_property
     def suspects(self) -> set[str]:
         """The names that have a NaN or an infinity here, or a number that is nearly as large."""
         names: set[str] = set()
-        for table in self._tables:
+        for table in self.tables:
             flags = table.values.tobytes()[_TOP_BYTE::8].translate(_IS_SUSPECT)
             if 1 in flags:
                 names.update(itertools.compress(itertools.cycle(table.names), flags))
@@ -46,7 +50,7 @@ class BlockColumns:
     def starts(self) -> list[int]:
         """When each report's work began: for one that has only timers, when the last began."""
         starts = list(self.times)
-        for table in self._tables:
+        for table in self.tables:
             if all(map(is_timer, table.names)):
                 columns = (table.column(index) for index in range(len(table.names)))
                 for row, *seconds in zip(table.rows, *columns, strict=True):
@@ -55,13 +59,13 @@ class BlockColumns:
         return starts
 
     def has(self, name: str) -> bool:
-        return any(name in table.names for table in self._tables)
+        return any(name in table.names for table in self.tables)
 
     def places(self, name: str) -> list[tuple[BlockTable, int]]:
         """The tables that have the name, and its index in each."""
         if not self._indices:
-            self._indices = [dict(zip(table.names, itertools.count())) for table in self._tables]
-        indexed = zip(self._tables, self._indices, strict=True)
+            self._indices = [dict(zip(table.names, itertools.count())) for table in self.tables]
+        indexed = zip(self.tables, self._indices, strict=True)
         return [(table, indices[name]) for table, indices in indexed if name in indices]
 
     def points(self, names: set[str], start: int, end: int) -> Iterator[tuple[int, str, float]]:
@@ -69,9 +73,16 @@ class BlockColumns:
         names = names - self.left_out
         if STEP in names:
             yield from zip(range(start, end), itertools.repeat(STEP), self.top_steps[start:end])
-        for all_names, rows, values in self._tables:
-            first, last = bisect.bisect_left(rows, start), bisect.bisect_left(rows, end)
-            width, is_wanted = len(all_names), map(names.__contains__, all_names)
-            for index, name in itertools.compress(enumerate(all_names), is_wanted):
-                column = values[first * width + index : last * width : width]
-                yield from zip(rows[first:last], itertools.repeat(name), column)
+        for table in self.tables:
+            is_wanted = map(names.__contains__, table.names)
+            for index, name in itertools.compress(enumerate(table.names), is_wanted):
+                rows, values = cut(table, index, start, end)
+                yield from zip(rows, itertools.repeat(name), values)
+
+
+def cut(table: BlockTable, index: int, start: int, end: int) -> tuple[Sequence[int], list[float]]:
+    """The rows and values of one of a table's names, from the block's row `start` up to `end`."""
+    names, rows, values = table
+    first, last = bisect.bisect_left(rows, start), bisect.bisect_left(rows, end)
+    width = len(names)
+    return rows[first:last], values[first * width + index : last * width : width].tolist()

@@ -23,10 +23,14 @@ from otel_ml._model.records import Samples
 
 MAX_NAMED = 10
 MAX_VETOES = 100
-# Fewer reports than this are judged sooner one by one than by their bounds.
-MIN_SKIPPED = 12
+# For fewer reports than this, bounds cost more than judging each one.
+MIN_SKIPPED = 16
 # A block in which something may happen is tried again in pieces of this many reports.
 PIECE_ROWS = 64
+# After this many pieces in a row that cannot be skipped, trying would only add to the cost.
+MAX_MISSES = 2
+# Each try goes through all of a block's tables.
+MAX_TABLES = 32
 
 Reason = Literal["recovered", "ended", "restarted", "lost"]
 
@@ -238,7 +242,7 @@ class Monitor:
         case.spent = case.spent and ended
         # The error that ends a hang also ends the timers around it, and that is no recovery.
         is_firing = case.trigger.firing or self._whole.trigger.firing
-        self._take_rows(case, stretches, block.starts if is_firing else block.times, 0, count)
+        self._take_rows(case, stretches, block.starts if is_firing else block.times)
         if ended:
             self.end(trial, scope.now)
 
@@ -306,28 +310,34 @@ class Monitor:
             if term.function == "step":
                 state.add(None, STEP, scope.now, step, step)
 
-    def _take_rows(
-        self, case: _Case, stretches: Stretches, signs: list[int], start: int, end: int
+    def _take_rows(self, case: _Case, stretches: Stretches, signs: list[int]) -> None:
+        """Skip the whole block, or else piece by piece, and judge each report of what is left."""
+        block, start, count = stretches.block, 0, len(signs)
+        size, misses = count, 0
+        is_regular = len(block.tables) <= MAX_TABLES
+        while is_regular and count - start >= MIN_SKIPPED and misses < MAX_MISSES:
+            if self._tallies:  # A stretch can only keep the votes that have been cast.
+                self._judge_each(case, block, signs, start, start + 1)
+                start += 1
+            end = min(start + size, count)
+            if self._skip(case, stretches.get(start, end), signs):
+                start, misses = end, 0
+            elif end - start > PIECE_ROWS:
+                size = PIECE_ROWS
+            else:
+                self._judge_each(case, block, signs, start, end)
+                start, misses = end, misses + 1
+        if start < count:
+            self._judge_each(case, block, signs, start, count)
+
+    def _judge_each(
+        self, case: _Case, block: BlockColumns, signs: list[int], start: int, end: int
     ) -> None:
-        """Judge the first report, and the rest unless their bounds show that nothing happens."""
-        may_skip = end - start > MIN_SKIPPED
-        judged_end = start + 1 if may_skip else end
-        for time in self._feed(case.scope, stretches.block, signs, start, judged_end):
+        for time in self._feed(case.scope, block, signs, start, end):
             self._settle(case, time)
-        if not may_skip or self._skip(case, stretches.get(judged_end, end), signs):
-            return
-        if end - start <= PIECE_ROWS:
-            for time in self._feed(case.scope, stretches.block, signs, judged_end, end):
-                self._settle(case, time)
-            return
-        for piece in range(judged_end, end, PIECE_ROWS):
-            self._take_rows(case, stretches, signs, piece, min(piece + PIECE_ROWS, end))
 
     def _skip(self, case: _Case, stretch: Stretch, signs: list[int]) -> bool:
-        """Take in the stretch at once, if none of its reports can fire or clear, or change a vote.
-
-        The report before it has just been judged.
-        """
+        """Take in the stretch at once, if none of it can fire, clear or change a vote."""
         scope, decided = case.scope, case if self.rule.per_trial else self._whole
         if case.spent or scope.stale(scope.now) or self.rule.is_foreign(case.trial):
             return False
@@ -361,17 +371,18 @@ class Monitor:
         self, scope: AlarmScope, block: BlockColumns, signs: list[int], start: int, end: int
     ) -> Iterator[int]:
         """Take in one report at a time, and then give its time. Silence counts from `signs`."""
-        points: dict[int, list[tuple[TermState, str, float]]] = collections.defaultdict(list)
+        points: list[list[tuple[TermState, str, float]]] = [[] for _ in range(start, end)]
         for state in scope.states:
             if names := state.names(block):
                 for row, name, value in block.points(names, start, end):
-                    points[row].append((state, name, value))
+                    points[row - start].append((state, name, value))
                 self._pause()
-        for row in range(start, end):
-            time, step = block.times[row], block.steps[row]
-            for state, name, value in points.get(row, ()):
+        rows = slice(start, end)
+        reports = zip(block.times[rows], signs[rows], block.steps[rows], points, strict=True)
+        for time, sign, step, row_points in reports:
+            for state, name, value in row_points:
                 state.add(block.rank, name, time, step, value)
-            _reported(scope, time, signs[row], step)
+            _reported(scope, time, sign, step)
             yield time
             self._pause()
 

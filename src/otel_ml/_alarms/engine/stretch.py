@@ -4,22 +4,22 @@ It is done with built-ins. NumPy's calls cost more while caches are cold, and ea
 and has to wait for it again.
 """
 
-import bisect
 import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
 
-from otel_ml._alarms.engine.columns import STEP, BlockColumns
+from otel_ml._alarms.engine.columns import STEP, BlockColumns, cut
 
 
 class Column:
     """One name's values in a stretch, in order. There is at least one."""
 
-    __slots__ = ("_extremes", "rows", "times", "values")
+    __slots__ = ("_extremes", "has_nan", "rows", "times", "values")
 
     def __init__(self, rows: Sequence[int], times: list[int], values: Sequence[float]) -> None:
         self.rows, self.times, self.values = rows, times, values
+        self.has_nan = math.isnan(sum(values)) and any(map(math.isnan, values))
         self._extremes: tuple[float, float] | None = None
 
     def extremes(self) -> tuple[float, float]:
@@ -29,8 +29,8 @@ class Column:
         return self._extremes
 
     def without_nan(self) -> "Column | None":
-        """Itself if it has no NaN, and None if it has nothing else."""
-        if not math.isnan(sum(self.values)):
+        """None if it has nothing else."""
+        if not self.has_nan:
             return self
         keep = list(map(operator.eq, self.values, self.values))
         if not any(keep):
@@ -62,18 +62,13 @@ class Stretch:
         block, start, end = self.block, self.start, self.end
         if name == STEP:
             return Column(range(start, end), block.times[start:end], block.top_steps[start:end])
-        rows: list[int] = []
-        values: list[float] = []
-        tables = 0
-        for table, index in block.places(name):
-            first, last = bisect.bisect_left(table.rows, start), bisect.bisect_left(table.rows, end)
-            width = len(table.names)
-            rows += table.rows[first:last]
-            values += table.values[first * width + index : last * width : width].tolist()
-            tables += first < last
-        if not rows:
+        parts = [cut(table, index, start, end) for table, index in block.places(name)]
+        if not (parts := [part for part in parts if part[0]]):
             return None
-        if tables > 1:
+        rows, values = parts[0]
+        if len(parts) > 1:
+            rows = [row for part_rows, _ in parts for row in part_rows]
+            values = [value for _, part_values in parts for value in part_values]
             order = sorted(range(len(rows)), key=rows.__getitem__)
             rows, values = [rows[at] for at in order], [values[at] for at in order]
         elif len(rows) == end - start:

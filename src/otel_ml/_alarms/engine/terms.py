@@ -1,6 +1,7 @@
 """What each function of the language remembers. Unknown is NaN, and times are nanoseconds."""
 
 import math
+import operator
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
@@ -17,6 +18,7 @@ METRICS_FRESH_S = 600
 SAMPLES_FRESH_S = 60
 
 NAN = math.nan
+_SORTED_ROWS = 16  # At a time, so as not to keep the GIL for long.
 _METRICS_FRESH, _SAMPLES_FRESH = METRICS_FRESH_S * 10**9, SAMPLES_FRESH_S * 10**9
 
 
@@ -56,7 +58,7 @@ class TermState:
     def bounds(self, scope: AlarmScope, stretch: Stretch, early: bool) -> Bounds:
         """Of its value now, and after each report of the stretch.
 
-        The trial has just reported, so its metrics are fresh throughout.
+        The trial must not be stale or ended. Reports cannot make it so.
         """
         return bounds.exactly(self.early(scope) if early else self.value(scope))
 
@@ -99,11 +101,12 @@ class _NamedTerm(TermState):
         self.add(stretch.block.rank, name, column.times[at], step, column.values[at])
 
     def _add_each(self, stretch: Stretch) -> None:
-        block = stretch.block
-        for start in range(stretch.start, stretch.end):
-            for row, name, value in block.points(self.names(block), start, start + 1):
+        block, names = stretch.block, self.names(stretch.block)
+        for start in range(stretch.start, stretch.end, _SORTED_ROWS):
+            points = block.points(names, start, min(start + _SORTED_ROWS, stretch.end))
+            for row, name, value in sorted(points, key=operator.itemgetter(0)):
                 self.add(block.rank, name, block.times[row], block.steps[row], value)
-            stretch.pause()
+                stretch.pause()
 
 
 class _Last(_NamedTerm):
@@ -137,7 +140,7 @@ class _Last(_NamedTerm):
             if column and source == own:
                 numbers = column.without_nan()
                 ends += numbers.extremes() if numbers else ()
-                may_be_unknown = may_be_unknown or numbers is not column
+                may_be_unknown = may_be_unknown or column.has_nan
                 time = min(time, column.times[0])
             if ends:
                 may_be_unknown = may_be_unknown or self._is_old(time, until)
@@ -181,6 +184,7 @@ class _Windowed(_NamedTerm):
         for window in self._windows.values():
             found.append(window.bounds(scope.now, until, numbers if window is own else None))
             covered.append(window.if_covered(found[-1], until))
+            stretch.pause()
         if not self._extreme:
             return bounds.average(covered)
         extreme = bounds.highest(found) if self._extreme is max else bounds.lowest(found)

@@ -43,10 +43,13 @@ class Trigger:
     def passes(self, possible: int, until: int) -> bool:
         """Take all verdicts up to `until` at once, if none of them can change `firing`.
 
-        `possible` has a flag for each verdict that may come, and for the last that was taken.
+        `possible` has a flag for each verdict that may come.
         """
         if not possible & TRUE:
-            return not (self.firing and possible & FALSE and until - self._held >= self._calm)
+            if self.firing and possible & FALSE and until - self._held >= self._calm:
+                return False
+            self._since = None
+            return True
         is_waiting = self._since is not None and until - self._since < self._for
         if possible != TRUE or not (self.firing or is_waiting):
             return False

@@ -136,7 +136,7 @@ class WatchedTrial:
             left_out = {STEP} if has_only_early_timers(block) else set()
             yield own, (columns := BlockColumns(block, own.top_step, left_out))
             if not left_out:
-                own.top_step = columns.top_steps[-1]
+                own.top_step = columns.top_step
         if own is not training and not self.is_past(block.subject):
             # An evaluation adds to training, except for names that training has at a later step.
             step, extents = max(block.steps), self.story.training.extents
