@@ -229,11 +229,10 @@ class Monitor:
     def take_block(
         self, trial: WatchedTrial, attempt: WatchedAttempt, stretches: Stretches
     ) -> None:
-        block, count = stretches.block, len(stretches.block.times)
+        block = stretches.block
         if attempt is not trial.judged:
-            for _ in self._feed(
-                self._all_cases[trial][attempt].scope, block, block.times, 0, count
-            ):
+            shelved = self._all_cases[trial][attempt].scope
+            for _ in self._feed(shelved, block, block.times, 0, len(block.times)):
                 pass  # Remember it, and judge nothing.
             return
         case = self._cases[trial]
