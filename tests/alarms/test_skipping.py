@@ -171,6 +171,67 @@ def test_skipping_changes_nothing(seed, monkeypatch):
     assert skipping == play(alarms, records) != []
 
 
+def report_each_second(story, run, start, rows):
+    story.observe(block(run, [(at, at, values) for at, values in enumerate(rows, start)]))
+
+
+def test_a_flapping_alarm_s_calm_counts_from_the_last_skipped_report():
+    story = Story('last("x") > 0')
+    run = story.start(0)
+
+    report_each_second(story, run, 0, [{"x": n % 2} for n in range(20)])
+    report_each_second(story, run, 20, [{"x": 1}] * 40)
+    report_each_second(story, run, 60, [{"x": 0}] * 100)
+
+    assert story.log[-1] == (119, "t", "recovered")
+
+
+def test_a_good_result_stands_though_it_did_not_change_the_vote():
+    story = Story('all_trials(last("acc") < 0.6 and last("busy", 100) < 1)')
+    run = story.start(0)
+
+    report_each_second(story, run, 0, [{"acc": 0 if n < 20 else 1, "busy": 1} for n in range(40)])
+    story.report(40, run, acc=math.nan, busy=0)
+    story.report(41, story.start(41, "poor"), acc=0, busy=0)
+    story.end(42, run)
+
+    assert story.log == []
+
+
+def test_a_skipped_gap_in_a_reported_sample_is_a_gap():
+    story = Story('last("go") > 0 and mean("hw.x", 9000) > 0')
+    run = story.start(0)
+    story.report(0, run, go=0)
+
+    times = [at for at in range(0, 20_000, 10) if not 3040 < at < 3110]  # In one bucket.
+    story.observe(block(run, [(at, at, {"hw.x": 1}) for at in times if at <= 9500]))
+    for at in times[times.index(9500) + 1 :]:
+        story.report(at, run, **{"go": 1, "hw.x": 1})
+
+    assert story.log[0][0] > 12_000
+
+
+def test_a_skipped_infinity_does_not_hide_the_best_value():
+    story = Story('last("go") > 0 and steps_since_min("x") > 0')
+    story.report(0, run := story.start(0), go=0)
+
+    report_each_second(story, run, 1, [{"x": {5: 1, 9: -math.inf}.get(n, 2)} for n in range(1, 31)])
+    story.report(31, run, step=31, go=1)
+
+    assert story.changes[0].values['steps_since_min("x")'] == 25
+
+
+def test_skipped_nans_are_named_in_the_order_in_which_they_came():
+    story, names = Story('last("go") > 0 and nonfinite()'), "hgfedcba"
+    story.report(0, run := story.start(0), go=0)
+
+    rows = [{name: math.nan if name in names[:n] else 1 for name in "abcdefgh"} for n in range(30)]
+    report_each_second(story, run, 1, rows)
+    story.report(31, run, go=1)
+
+    assert list(story.changes[0].values) == ['last("go")', *names]
+
+
 @pytest.mark.parametrize(
     "when",
     [

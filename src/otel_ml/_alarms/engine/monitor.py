@@ -31,6 +31,7 @@ PIECE_ROWS = 64
 MAX_MISSES = 2
 # Each try goes through all of a block's tables.
 MAX_TABLES = 32
+FED_ROWS = 512  # Laying out more at a time would keep the GIL for too long.
 
 Reason = Literal["recovered", "ended", "restarted", "lost"]
 
@@ -326,14 +327,14 @@ class Monitor:
             else:
                 self._judge_each(case, block, signs, start, end)
                 start, misses = end, misses + 1
-        if start < count:
-            self._judge_each(case, block, signs, start, count)
+        self._judge_each(case, block, signs, start, count)
 
     def _judge_each(
         self, case: _Case, block: BlockColumns, signs: list[int], start: int, end: int
     ) -> None:
-        for time in self._feed(case.scope, block, signs, start, end):
-            self._settle(case, time)
+        for first in range(start, end, FED_ROWS):
+            for time in self._feed(case.scope, block, signs, first, min(first + FED_ROWS, end)):
+                self._settle(case, time)
 
     def _skip(self, case: _Case, stretch: Stretch, signs: list[int]) -> bool:
         """Take in the stretch at once, if none of it can fire, clear or change a vote."""
