@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from otel_ml._alarms.engine import terms, verdicts
 from otel_ml._alarms.engine.columns import BlockColumns
 from otel_ml._alarms.engine.monitor import Change, Monitor, Rule
-from otel_ml._alarms.engine.stretch import Stretches
+from otel_ml._alarms.engine.stretch import BlockStretches
 from otel_ml._alarms.engine.watched import Turn, WatchedTrial
 from otel_ml._alarms.language import expression, rules
 from otel_ml._alarms.language.expression import Compare, Number, Term, Trials
@@ -327,7 +327,7 @@ class Evaluator:
             is_judged = attempt is trial.judged
             if is_judged:
                 trial.subject, trial.host = block.subject, block.origin.host
-            stretches = Stretches(columns, self._pause)
+            stretches = BlockStretches(columns, self._pause)
             for monitor in experiment.monitors:
                 monitor.take_block(trial, attempt, stretches)
                 self._pause()

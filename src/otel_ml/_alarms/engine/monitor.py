@@ -10,7 +10,7 @@ from typing import Literal
 
 from otel_ml._alarms.engine import outlook, terms, verdicts
 from otel_ml._alarms.engine.columns import STEP, BlockColumns
-from otel_ml._alarms.engine.stretch import Stretch, Stretches
+from otel_ml._alarms.engine.stretch import BlockStretch, BlockStretches
 from otel_ml._alarms.engine.terms import AlarmScope, Best, Fixed, Nonfinite, TermState
 from otel_ml._alarms.engine.trigger import Trigger
 from otel_ml._alarms.engine.verdicts import FALSE, TRUE, UNKNOWN
@@ -228,7 +228,7 @@ class Monitor:
                 tally.forget(trial, is_last=not self._cases)
 
     def take_block(
-        self, trial: WatchedTrial, attempt: WatchedAttempt, stretches: Stretches
+        self, trial: WatchedTrial, attempt: WatchedAttempt, stretches: BlockStretches
     ) -> None:
         block = stretches.block
         if attempt is not trial.judged:
@@ -310,7 +310,7 @@ class Monitor:
             if term.function == "step":
                 state.add(None, STEP, scope.now, step, step)
 
-    def _take_rows(self, case: _Case, stretches: Stretches, signs: list[int]) -> None:
+    def _take_rows(self, case: _Case, stretches: BlockStretches, signs: list[int]) -> None:
         """Skip the whole block, or else piece by piece, and judge each report of what is left."""
         block, start, count = stretches.block, 0, len(signs)
         size, misses = count, 0
@@ -336,7 +336,7 @@ class Monitor:
             for time in self._feed(case.scope, block, signs, first, min(first + FED_ROWS, end)):
                 self._settle(case, time)
 
-    def _skip(self, case: _Case, stretch: Stretch, signs: list[int]) -> bool:
+    def _skip(self, case: _Case, stretch: BlockStretch, signs: list[int]) -> bool:
         """Take in the stretch at once, if none of it can fire, clear or change a vote."""
         scope, decided = case.scope, case if self.rule.per_trial else self._whole
         if case.spent or scope.stale(scope.now) or self.rule.is_foreign(case.trial):
@@ -354,7 +354,7 @@ class Monitor:
         scope.now, decided.scope.now = max(scope.now, time), until
         return True
 
-    def _keeps_votes(self, case: _Case, stretch: Stretch) -> bool:
+    def _keeps_votes(self, case: _Case, stretch: BlockStretch) -> bool:
         trial, scope = case.trial, case.scope
         assert trial
         if trial.is_gone(max(scope.now, stretch.last_time)):

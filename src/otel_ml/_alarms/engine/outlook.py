@@ -9,13 +9,13 @@ from collections.abc import Callable
 
 from otel_ml._alarms.engine import bounds
 from otel_ml._alarms.engine.bounds import Bounds
-from otel_ml._alarms.engine.stretch import Stretch
+from otel_ml._alarms.engine.stretch import BlockStretch
 from otel_ml._alarms.engine.terms import AlarmScope
 from otel_ml._alarms.engine.verdicts import FALSE, OPPOSITE, TRUE, UNKNOWN, Slots, early_sides
 from otel_ml._alarms.language.expression import Arithmetic, Compare, Logic, Node, Not, Number, Unary
 
-Outlook = Callable[[AlarmScope, Stretch], int]
-_Read = Callable[[AlarmScope, Stretch], Bounds]
+Outlook = Callable[[AlarmScope, BlockStretch], int]
+_Read = Callable[[AlarmScope, BlockStretch], Bounds]
 
 _ARITHMETIC: dict[str, Callable[[Bounds, Bounds], Bounds]] = {
     "+": functools.partial(bounds.combine, operator.add),
@@ -43,7 +43,7 @@ def foresee(node: Node, slots: Slots) -> Outlook:
         return _foresee_logic(node, slots)
     read = _number(node, slots)
 
-    def flag(scope: AlarmScope, stretch: Stretch) -> int:
+    def flag(scope: AlarmScope, stretch: BlockStretch) -> int:
         low, high, may_be_unknown = read(scope, stretch)
         return TRUE * (high >= 1) | FALSE * (low <= 0) | UNKNOWN * may_be_unknown
 
@@ -58,7 +58,7 @@ def _foresee_logic(node: Logic, slots: Slots) -> Outlook:
     parts = [foresee(operand, slots) for operand in node.operands]
     decisive, neutral = (FALSE, TRUE) if node.operator == "and" else (TRUE, FALSE)
 
-    def logic(scope: AlarmScope, stretch: Stretch) -> int:
+    def logic(scope: AlarmScope, stretch: BlockStretch) -> int:
         in_any, in_all = 0, neutral
         for part in parts:
             if (possible := part(scope, stretch)) == decisive:
@@ -77,7 +77,7 @@ def _foresee_comparison(node: Compare, slots: Slots) -> Outlook:
     other_left = _number(node.left, slots, other_early[0])
     other_right = _number(node.right, slots, other_early[1])
 
-    def compare(scope: AlarmScope, stretch: Stretch) -> int:
+    def compare(scope: AlarmScope, stretch: BlockStretch) -> int:
         a, b = left(scope, stretch), right(scope, stretch)
         if not (a.may_be_unknown or b.may_be_unknown or may_fail(a, b)):
             return TRUE

@@ -42,7 +42,7 @@ class Column:
         )
 
 
-class Stretch:
+class BlockStretch:
     """The rows from `start` up to `end`. Each column is cut out once, for all alarms."""
 
     def __init__(
@@ -76,14 +76,14 @@ class Stretch:
         return Column(rows, [block.times[row] for row in rows], values)
 
 
-class Stretches:
+class BlockStretches:
     """Those of one block, shared by all alarms."""
 
     def __init__(self, block: BlockColumns, pause: Callable[[], None]) -> None:
         self.block, self._pause = block, pause
-        self._made: dict[tuple[int, int], Stretch] = {}
+        self._made: dict[tuple[int, int], BlockStretch] = {}
 
-    def get(self, start: int, end: int) -> Stretch:
+    def get(self, start: int, end: int) -> BlockStretch:
         if (start, end) not in self._made:
-            self._made[start, end] = Stretch(self.block, start, end, self._pause)
+            self._made[start, end] = BlockStretch(self.block, start, end, self._pause)
         return self._made[start, end]

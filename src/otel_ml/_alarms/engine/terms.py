@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from otel_ml._alarms.engine import bounds
 from otel_ml._alarms.engine.bounds import ANYTHING, NEVER_KNOWN, Bounds
 from otel_ml._alarms.engine.columns import STEP, BlockColumns
-from otel_ml._alarms.engine.stretch import Column, Stretch
+from otel_ml._alarms.engine.stretch import BlockStretch, Column
 from otel_ml._alarms.engine.watched import WatchedTrial
 from otel_ml._alarms.engine.window import Window
 from otel_ml._alarms.language.expression import STATUSES, Term
@@ -55,14 +55,14 @@ class TermState:
         """Which of the block's columns it needs."""
         return set()
 
-    def bounds(self, scope: AlarmScope, stretch: Stretch, early: bool) -> Bounds:
+    def bounds(self, scope: AlarmScope, stretch: BlockStretch, early: bool) -> Bounds:
         """Of its value now, and after each report of the stretch.
 
         The trial must not be stale or ended. Reports cannot make it so.
         """
         return bounds.exactly(self.early(scope) if early else self.value(scope))
 
-    def extend(self, stretch: Stretch) -> None:
+    def extend(self, stretch: BlockStretch) -> None:
         """The same as `add` for each of the stretch's values."""
 
 
@@ -88,19 +88,19 @@ class _NamedTerm(TermState):
     def names(self, block: BlockColumns) -> set[str]:
         return {self._name} if admits(self._term, {"rank": block.rank}) else set()
 
-    def extend(self, stretch: Stretch) -> None:
+    def extend(self, stretch: BlockStretch) -> None:
         """For a term that keeps only the latest value."""
         if column := self._column(stretch):
             self._add_at(stretch, self._name, column, -1)
 
-    def _column(self, stretch: Stretch) -> Column | None:
+    def _column(self, stretch: BlockStretch) -> Column | None:
         return stretch.column(self._name) if self.names(stretch.block) else None
 
-    def _add_at(self, stretch: Stretch, name: str, column: Column, at: int) -> None:
+    def _add_at(self, stretch: BlockStretch, name: str, column: Column, at: int) -> None:
         step = stretch.block.steps[column.rows[at]]
         self.add(stretch.block.rank, name, column.times[at], step, column.values[at])
 
-    def _add_each(self, stretch: Stretch) -> None:
+    def _add_each(self, stretch: BlockStretch) -> None:
         block, names = stretch.block, self.names(stretch.block)
         for start in range(stretch.start, stretch.end, _SORTED_ROWS):
             points = block.points(names, start, min(start + _SORTED_ROWS, stretch.end))
@@ -129,7 +129,7 @@ class _Last(_NamedTerm):
                 total, count = total + value, count + 1
         return total / count if count else NAN
 
-    def bounds(self, scope: AlarmScope, stretch: Stretch, early: bool) -> Bounds:
+    def bounds(self, scope: AlarmScope, stretch: BlockStretch, early: bool) -> Bounds:
         column, own = self._column(stretch), None if self._name == STEP else stretch.block.rank
         if column and own not in self._latest:
             return ANYTHING
@@ -177,7 +177,7 @@ class _Windowed(_NamedTerm):
         values = [window.value(scope.now) for window in self._windows.values() if not scope.ended]
         return self._extreme([value for value in values if value == value], default=NAN)
 
-    def bounds(self, scope: AlarmScope, stretch: Stretch, early: bool) -> Bounds:
+    def bounds(self, scope: AlarmScope, stretch: BlockStretch, early: bool) -> Bounds:
         numbers = self._numbers(stretch)
         own = self._window(stretch.block.rank) if numbers else None
         until, found, covered = max(scope.now, stretch.last_time), [], []
@@ -194,14 +194,14 @@ class _Windowed(_NamedTerm):
             return extreme._replace(may_be_unknown=True)
         return NEVER_KNOWN
 
-    def extend(self, stretch: Stretch) -> None:
+    def extend(self, stretch: BlockStretch) -> None:
         if numbers := self._numbers(stretch):
             window, added = self._window(stretch.block.rank), 0
             while added < len(numbers.values):
                 added = window.add_bucket(numbers, added)
                 stretch.pause()
 
-    def _numbers(self, stretch: Stretch) -> Column | None:
+    def _numbers(self, stretch: BlockStretch) -> Column | None:
         column = self._column(stretch)
         return column and column.without_nan()
 
@@ -235,7 +235,7 @@ class Best(_NamedTerm):
             return NAN
         return max(0, self._step - self._best_step)
 
-    def bounds(self, scope: AlarmScope, stretch: Stretch, early: bool) -> Bounds:
+    def bounds(self, scope: AlarmScope, stretch: BlockStretch, early: bool) -> Bounds:
         if not (column := self._column(stretch)):
             return bounds.exactly(self.value(scope))
         numbers = column.without_nan()
@@ -248,7 +248,7 @@ class Best(_NamedTerm):
             return Bounds(0, highest - min(lowest, self._best_step))
         return Bounds(max(0, lowest - self._best_step), max(0, highest - self._best_step))
 
-    def extend(self, stretch: Stretch) -> None:
+    def extend(self, stretch: BlockStretch) -> None:
         if not (column := self._column(stretch)):
             return
         numbers = column.without_nan()
@@ -273,7 +273,7 @@ class _SilentName(_NamedTerm):
     def value(self, scope: AlarmScope) -> float:
         return NAN if self._heard is None or scope.ended else (scope.now - self._heard) / 1e9
 
-    def bounds(self, scope: AlarmScope, stretch: Stretch, early: bool) -> Bounds:
+    def bounds(self, scope: AlarmScope, stretch: BlockStretch, early: bool) -> Bounds:
         column = self._column(stretch)
         if self._heard is None:
             return ANYTHING if column else NEVER_KNOWN
@@ -286,13 +286,15 @@ class _Silent(TermState):
             return NAN
         return (scope.now - scope.expected) / 1e9
 
-    def bounds(self, scope: AlarmScope, stretch: Stretch, early: bool) -> Bounds:
+    def bounds(self, scope: AlarmScope, stretch: BlockStretch, early: bool) -> Bounds:
         if scope.expected is None or scope.delegating:
             return NEVER_KNOWN
         return _bounds_of_silence(scope, stretch, scope.expected, stretch.last_time)
 
 
-def _bounds_of_silence(scope: AlarmScope, stretch: Stretch, since: int, last_heard: int) -> Bounds:
+def _bounds_of_silence(
+    scope: AlarmScope, stretch: BlockStretch, since: int, last_heard: int
+) -> Bounds:
     until = max(scope.now, stretch.last_time)
     return Bounds((scope.now - max(since, last_heard)) / 1e9, (until - since) / 1e9)
 
@@ -335,7 +337,7 @@ class Nonfinite(_NamedTerm):
             stale = scope.stale(scope.now)
         return NAN if stale else float(bool(self.culprits))
 
-    def bounds(self, scope: AlarmScope, stretch: Stretch, early: bool) -> Bounds:
+    def bounds(self, scope: AlarmScope, stretch: BlockStretch, early: bool) -> Bounds:
         if self._term.name and self._heard is None:
             return ANYTHING if self._column(stretch) else NEVER_KNOWN
         if self._is_sample:
@@ -346,7 +348,7 @@ class Nonfinite(_NamedTerm):
             return bounds.exactly(float(bool(self.culprits)))
         return Bounds(0.0, 1.0)
 
-    def extend(self, stretch: Stretch) -> None:
+    def extend(self, stretch: BlockStretch) -> None:
         if not self._keeps_culprits(stretch):
             self._add_each(stretch)  # A notice names them in the order in which they came.
             return
@@ -355,7 +357,7 @@ class Nonfinite(_NamedTerm):
                 self._add_at(stretch, name, column, -1)
             stretch.pause()
 
-    def _keeps_culprits(self, stretch: Stretch) -> bool:
+    def _keeps_culprits(self, stretch: BlockStretch) -> bool:
         for name in self.names(stretch.block):
             if column := stretch.column(name):
                 is_culprit = (stretch.block.rank, name) in self.culprits

@@ -122,7 +122,8 @@ class Window:
             totals = [bucket.total for bucket in buckets]
             ends = (*totals[:leaving], *(coming.extremes() if coming else ()))
             staying = self._fold(totals[leaving:])
-            found = Bounds(*sorted((staying, self._fold((staying, *ends)))))
+            furthest = self._fold((staying, *ends))
+            found = Bounds(min(staying, furthest), max(staying, furthest))
         return found._replace(may_be_unknown=True) if until - self._latest > self._fresh else found
 
     def if_covered(self, found: Bounds, until: int) -> Bounds:
