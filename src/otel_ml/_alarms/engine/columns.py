@@ -83,6 +83,8 @@ class BlockColumns:
 def cut(table: BlockTable, index: int, start: int, end: int) -> tuple[Sequence[int], list[float]]:
     """The rows and values of one of a table's names, from the block's row `start` up to `end`."""
     names, rows, values = table
-    first, last = bisect.bisect_left(rows, start), bisect.bisect_left(rows, end)
     width = len(names)
+    if start <= rows[0] and rows[-1] < end:
+        return rows, values[index::width].tolist()
+    first, last = bisect.bisect_left(rows, start), bisect.bisect_left(rows, end)
     return rows[first:last], values[first * width + index : last * width : width].tolist()

@@ -242,7 +242,12 @@ class Monitor:
         case.spent = case.spent and ended
         # The error that ends a hang also ends the timers around it, and that is no recovery.
         is_firing = case.trigger.firing or self._whole.trigger.firing
-        self._take_rows(case, stretches, block.starts if is_firing else block.times)
+        signs = block.starts if is_firing else block.times
+        if len(signs) < MIN_SKIPPED:
+            for time in self._feed(scope, block, signs, 0, len(signs)):
+                self._settle(case, time)
+        else:
+            self._take_rows(case, stretches, signs)
         if ended:
             self.end(trial, scope.now)
 
@@ -371,14 +376,14 @@ class Monitor:
         self, scope: AlarmScope, block: BlockColumns, signs: list[int], start: int, end: int
     ) -> Iterator[int]:
         """Take in one report at a time, and then give its time. Silence counts from `signs`."""
-        points: list[list[tuple[TermState, str, float]]] = [[] for _ in range(start, end)]
+        times = block.times[start:end]
+        points: list[list[tuple[TermState, str, float]]] = [[] for _ in times]
         for state in scope.states:
             if names := state.names(block):
                 for row, name, value in block.points(names, start, end):
                     points[row - start].append((state, name, value))
                 self._pause()
-        rows = slice(start, end)
-        reports = zip(block.times[rows], signs[rows], block.steps[rows], points, strict=True)
+        reports = zip(times, signs[start:end], block.steps[start:end], points, strict=True)
         for time, sign, step, row_points in reports:
             for state, name, value in row_points:
                 state.add(block.rank, name, time, step, value)

@@ -86,7 +86,8 @@ class _NamedTerm(TermState):
         self._term, self._name, self._is_sample = term, term.name or STEP, term.is_sample
 
     def names(self, block: BlockColumns) -> set[str]:
-        return {self._name} if admits(self._term, {"rank": block.rank}) else set()
+        is_left_out = self._term.where and not admits(self._term, {"rank": block.rank})
+        return set() if is_left_out else {self._name}
 
     def extend(self, stretch: BlockStretch) -> None:
         """For a term that keeps only the latest value."""
