@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from otel_ml._alarms.engine import terms, verdicts
+from otel_ml._alarms.engine import outlook, terms, verdicts
 from otel_ml._alarms.engine.columns import STEP, BlockColumns
+from otel_ml._alarms.engine.stretch import BlockStretch, BlockStretches
 from otel_ml._alarms.engine.terms import AlarmScope, Best, Fixed, Nonfinite, TermState
 from otel_ml._alarms.engine.trigger import Trigger
 from otel_ml._alarms.engine.verdicts import FALSE, TRUE, UNKNOWN
@@ -22,6 +23,15 @@ from otel_ml._model.records import Samples
 
 MAX_NAMED = 10
 MAX_VETOES = 100
+# For fewer reports than this, bounds cost more than judging each one.
+MIN_SKIPPED = 16
+# A block in which something may happen is tried again in pieces of this many reports.
+PIECE_ROWS = 64
+# After this many pieces in a row that cannot be skipped, trying would only add to the cost.
+MAX_MISSES = 2
+# Each try goes through all of a block's tables.
+MAX_TABLES = 32
+FED_ROWS = 512  # Laying out more at a time would keep the GIL for too long.
 
 Reason = Literal["recovered", "ended", "restarted", "lost"]
 
@@ -59,6 +69,8 @@ class Rule:
         self.slots: verdicts.Slots = [*self.terms, *self.quantifiers]
         self.judge = verdicts.judge(self.condition, self.slots)
         self.inner = [verdicts.judge(node.condition, self.slots) for node in self.quantifiers]
+        self.outlook = outlook.foresee(self.condition, self.slots)
+        self.inner_outlooks = [outlook.foresee(n.condition, self.slots) for n in self.quantifiers]
         self.per_trial = expression.is_per_trial(self.condition)
         self.outlives_trial = expression.outlives_trial(self.condition)
         # Then unknown means a gap in the data, which must not make it act twice.
@@ -215,9 +227,13 @@ class Monitor:
             for tally in self._tallies:
                 tally.forget(trial, is_last=not self._cases)
 
-    def take_block(self, trial: WatchedTrial, attempt: WatchedAttempt, block: BlockColumns) -> None:
+    def take_block(
+        self, trial: WatchedTrial, attempt: WatchedAttempt, stretches: BlockStretches
+    ) -> None:
+        block = stretches.block
         if attempt is not trial.judged:
-            for _ in self._feed(self._all_cases[trial][attempt].scope, block, block.times):
+            shelved = self._all_cases[trial][attempt].scope
+            for _ in self._feed(shelved, block, block.times, 0, len(block.times)):
                 pass  # Remember it, and judge nothing.
             return
         case = self._cases[trial]
@@ -226,8 +242,12 @@ class Monitor:
         case.spent = case.spent and ended
         # The error that ends a hang also ends the timers around it, and that is no recovery.
         is_firing = case.trigger.firing or self._whole.trigger.firing
-        for time in self._feed(scope, block, block.starts if is_firing else block.times):
-            self._settle(case, time)
+        signs = block.starts if is_firing else block.times
+        if len(signs) < MIN_SKIPPED:
+            for time in self._feed(scope, block, signs, 0, len(signs)):
+                self._settle(case, time)
+        else:
+            self._take_rows(case, stretches, signs)
         if ended:
             self.end(trial, scope.now)
 
@@ -295,15 +315,76 @@ class Monitor:
             if term.function == "step":
                 state.add(None, STEP, scope.now, step, step)
 
-    def _feed(self, scope: AlarmScope, block: BlockColumns, signs: list[int]) -> Iterator[int]:
-        """Take in one report at a time, and then give its time. Silence counts from `signs`."""
-        points: list[list[tuple[TermState, str, float]]] = [[] for _ in block.times]
+    def _take_rows(self, case: _Case, stretches: BlockStretches, signs: list[int]) -> None:
+        """Skip the whole block, or else piece by piece, and judge each report of what is left."""
+        block, start, count = stretches.block, 0, len(signs)
+        size, misses = count, 0
+        is_regular = len(block.tables) <= MAX_TABLES
+        while is_regular and count - start >= MIN_SKIPPED and misses < MAX_MISSES:
+            if self._tallies:  # A stretch can only keep the votes that have been cast.
+                self._judge_each(case, block, signs, start, start + 1)
+                start += 1
+            end = min(start + size, count)
+            if self._skip(case, stretches.get(start, end), signs):
+                start, misses = end, 0
+            elif end - start > PIECE_ROWS:
+                size = PIECE_ROWS
+            else:
+                self._judge_each(case, block, signs, start, end)
+                start, misses = end, misses + 1
+        self._judge_each(case, block, signs, start, count)
+
+    def _judge_each(
+        self, case: _Case, block: BlockColumns, signs: list[int], start: int, end: int
+    ) -> None:
+        for first in range(start, end, FED_ROWS):
+            for time in self._feed(case.scope, block, signs, first, min(first + FED_ROWS, end)):
+                self._settle(case, time)
+
+    def _skip(self, case: _Case, stretch: BlockStretch, signs: list[int]) -> bool:
+        """Take in the stretch at once, if none of it can fire, clear or change a vote."""
+        scope, decided = case.scope, case if self.rule.per_trial else self._whole
+        if case.spent or scope.stale(scope.now) or self.rule.is_foreign(case.trial):
+            return False
+        if self._tallies and not self._keeps_votes(case, stretch):
+            return False
+        until = max(decided.scope.now, stretch.last_time)
+        if not decided.trigger.passes(self.rule.outlook(decided.scope, stretch), until):
+            return False
         for state in scope.states:
-            for row, name, value in block.points(state.names(block)):
-                points[row].append((state, name, value))
-            self._pause()
-        rows = zip(block.times, signs, block.steps, points, strict=True)
-        for time, sign, step, row_points in rows:
+            state.extend(stretch)
+        block, time = stretch.block, stretch.last_time
+        sign = time if signs is block.times else max(signs[stretch.start : stretch.end])
+        _reported(scope, time, sign, block.steps[stretch.end - 1])
+        scope.now, decided.scope.now = max(scope.now, time), until
+        return True
+
+    def _keeps_votes(self, case: _Case, stretch: BlockStretch) -> bool:
+        trial, scope = case.trial, case.scope
+        assert trial
+        if trial.is_gone(max(scope.now, stretch.last_time)):
+            return False
+        for foresee, tally in zip(self.rule.inner_outlooks, self._tallies, strict=True):
+            if (verdict := foresee(scope, stretch)) not in (TRUE, FALSE, UNKNOWN):
+                return False
+            is_new_veto = verdict == tally.veto and trial not in tally.standing
+            if is_new_veto and foresee(self._results_of(scope), stretch) & verdict:
+                return False
+        return True
+
+    def _feed(
+        self, scope: AlarmScope, block: BlockColumns, signs: list[int], start: int, end: int
+    ) -> Iterator[int]:
+        """Take in one report at a time, and then give its time. Silence counts from `signs`."""
+        times = block.times[start:end]
+        points: list[list[tuple[TermState, str, float]]] = [[] for _ in times]
+        for state in scope.states:
+            if names := state.names(block):
+                for row, name, value in block.points(names, start, end):
+                    points[row - start].append((state, name, value))
+                self._pause()
+        reports = zip(times, signs[start:end], block.steps[start:end], points, strict=True)
+        for time, sign, step, row_points in reports:
             for state, name, value in row_points:
                 state.add(block.rank, name, time, step, value)
             _reported(scope, time, sign, step)
