@@ -51,6 +51,35 @@ def test_slow_input_on_every_rank_blames_none(since, timers):
     assert goodput()["input"] == pytest.approx(0.062 * (1000 - since), rel=0.15)
 
 
+@pytest.mark.parametrize("part", ["data", "log"])
+def test_a_slower_stretch_does_not_hide_input_that_is_slow_throughout(part):
+    more = {"data": 0.0, "log": 0.0, part: 0.1}
+    record(
+        timers=False,
+        data=lambda rank, at: 0.1 + more["data"] * (at >= 700),
+        log=lambda rank, at: more["log"] * (at >= 700),
+    )
+
+    throughout, later = otel_ml.read(".").findings().to_pylist()
+
+    assert (throughout["kind"], throughout["code"]) == ("input_bound", "train.py:5 in decode")
+    assert (later["kind"], later["code"]) == {
+        "data": ("input_bound", "train.py:5 in decode"),
+        "log": ("slowdown", "train.py:30 in log_statistics"),
+    }[part]
+    assert [throughout["lost_s"], later["lost_s"]] == pytest.approx([100, 30], rel=0.15)
+
+
+def test_a_busy_host_does_not_hide_input_that_is_slow_throughout():
+    record(
+        timers=False,
+        data=lambda rank, at: 0.4 + 0.2 * (at >= 600),
+        forward=lambda rank, at: 0.05 * (at >= 600),
+    )
+
+    assert found() == [("input_bound", None, "train.py:5 in decode")]
+
+
 @pytest.mark.parametrize("timers", [True, False])
 @pytest.mark.parametrize("since", [0, 600])
 def test_a_generator_that_feeds_the_loop_is_input(since, timers):

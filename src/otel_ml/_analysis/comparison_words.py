@@ -100,7 +100,9 @@ def _speed(compared: Row) -> Iterator[ComparisonBlock]:
     if phases := compared["phases"]:
         yield _times("Phase", [(one["name"], one) for one in phases])
     else:
-        yield Remark("Phases are not recorded in A or B. Use `otel-ml run`, or ctx.timer().")
+        yield Remark(
+            "Phases are not recorded in A or B. They need PyTorch under `otel-ml run`, or timers."
+        )
     yield Remark()
     yield from _code(compared["lines"])
 

@@ -13,7 +13,7 @@ from otel_ml._model import names
 from otel_ml._read.arrow import Array
 
 INPUT_SHARE = 0.25  # Of a step's time.
-ADVICE = "Give the DataLoader more workers, prepare the data ahead of time, or keep it nearer."
+ADVICE = "Do less for each batch, prepare the data ahead of time, or load it in more workers."
 
 _GPU_WAS_BUSY = Inconclusive(
     "Fetching batches takes long, but the GPU was busy: that time may hold the wait for earlier "
@@ -70,16 +70,23 @@ def _by_timer(line: Timeline, name: str) -> Iterator[Finding | Inconclusive]:
 
 
 def _by_stacks(line: Timeline) -> Iterator[Finding | Inconclusive]:
-    """A stretch in which steps are slower for it is left to the search for slowdowns."""
+    """What slow stretches add to the usual step is left to the search for slowdowns."""
     rows = line.rows[~line.claimed[line.rows]]
-    if len(rows) < 6 or (line.has_steps and stretches.slow(line, rows)):
+    if len(rows) < 6:
         return
-    look = Look(line, rows)
+    slow = stretches.slow(line, rows) if line.has_steps else []
+    usual = np.setdiff1d(rows, np.concatenate(slow), assume_unique=True) if slow else rows
+    if not len(usual):
+        return
+    look = Look(line, usual)
     share = look.mean.share("input")
-    lost_s = share * float(line.spent[rows].sum())
+    lost_s = share * float(line.per_step(line.spent, usual) * line.size[rows].sum())
     if share - look.mean.error(share) >= INPUT_SHARE and lost_s >= line.worth_s:
-        yield from _verdict(line, rows, lost_s, f"fetching batches took {share:.0%} of the time")
-    elif "time/forward" in line.phases and _untimed_share(line) >= INPUT_SHARE:
+        what = f"fetching batches took {share:.0%} of the time"
+        for verdict in _verdict(line, rows, lost_s, what):
+            # That search needs the usual steps unclaimed, to compare the slow ones with.
+            yield verdict._replace(rows=None) if slow and isinstance(verdict, Finding) else verdict
+    elif not slow and "time/forward" in line.phases and _untimed_share(line) >= INPUT_SHARE:
         yield from _unnamed_work(line, rows, look.mean)
 
 
