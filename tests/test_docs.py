@@ -9,14 +9,18 @@ import otel_ml
 from support import ROOT, cli, python_blocks
 from support.aws import aws  # noqa: F401
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-# These need Ray or the frameworks, and are run by the tests in their own folders.
-RUN_ELSEWHERE = {"layers.md", "ray.md", "frameworks.md", "trackers.md"}
+INDEX = ROOT / "docs/README.md"
+PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
+# The tutorial has test_tutorial.py. The others need Ray or the frameworks, and are run by the tests
+# in their own folders.
+RUN_ELSEWHERE = {
+    *("tutorial.md", "coming-from.md", "layers.md", "ray.md", "frameworks.md", "trackers.md")
+}
 WITH_PYTHON = [p for p in PAGES if "```python" in p.read_text() and p.name not in RUN_ELSEWHERE]
 
 
 def name(page):
-    return page.name
+    return str(page.relative_to(ROOT))
 
 
 @pytest.mark.parametrize("page", WITH_PYTHON, ids=name)
@@ -43,8 +47,16 @@ def test_a_pages_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
-def test_the_readme_lists_every_page():
-    assert [p.name for p in PAGES[1:] if str(p.relative_to(ROOT)) not in PAGES[0].read_text()] == []
+def test_the_index_lists_every_page_once_under_its_folder():
+    listed = []
+    for group in INDEX.read_text().split("\n## ")[1:]:
+        folder = group.split("\n")[0].lower()
+        listed += [(folder, path) for path in re.findall(r"^\| \[.*?\]\((.*?)\)", group, re.M)]
+
+    pages = [page for page in INDEX.parent.rglob("*.md") if page != INDEX]
+    assert sorted(listed) == sorted(
+        (page.parent.name, str(page.relative_to(INDEX.parent))) for page in pages
+    )
 
 
 def test_the_first_example_learns():

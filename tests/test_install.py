@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from support import ROOT, need
+from support import ROOT, need, tutorial
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(900)]
 
@@ -37,15 +37,19 @@ def repository(tmp_path):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_a_plain_install_runs_the_demo(source, repository, tmp_path):
-    run(sys.executable, "-m", "venv", tmp_path / "venv")
-    python, otel_ml = (tmp_path / "venv" / "bin" / name for name in ("python", "otel-ml"))
+def test_a_plain_install_runs_the_demo_and_then_the_tutorial_works(
+    source, repository, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PIP_COMPILE", "0")  # Most modules are never imported.
+    run(sys.executable, "-m", "venv", ".venv")
+    python, otel_ml = (tmp_path / ".venv" / "bin" / name for name in ("python", "otel-ml"))
     requirement = f"git+{repository.as_uri()}"
     if source == "wheel":
         run(python, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", repository)
-        (requirement,) = (tmp_path / "dist").glob("*.whl")
-    run(python, "-m", "pip", "install", "--no-compile", requirement)
-    shutil.rmtree(repository)
+        (wheel,) = (tmp_path / "dist").glob("*.whl")
+        assert f"/{wheel.name}" in tutorial.PAGE.read_text()
+        requirement = wheel.as_uri()
+    run(python, "-m", "pip", "install", requirement)
 
     assert "val/acc" in run(otel_ml, "demo")
 
@@ -57,5 +61,11 @@ def test_a_plain_install_runs_the_demo(source, repository, tmp_path):
     for ending in ("csv", "jsonl", "parquet"):
         run(otel_ml, "export", "--output", f"metrics.{ending}")
         assert (tmp_path / f"metrics.{ending}").stat().st_size > 1_000
-    (package,) = (tmp_path / "venv").glob("lib/*/site-packages/otel_ml")
+    (package,) = (tmp_path / ".venv").glob("lib/*/site-packages/otel_ml")
     assert (package / "py.typed").exists()
+
+    # The tutorial's first commands find this environment, and add only what it lacks.
+    shutil.rmtree("otel-ml-data")
+    tutorial.install(requirement)
+    shutil.rmtree(repository)
+    tutorial.follow(python)
