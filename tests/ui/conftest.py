@@ -1,6 +1,6 @@
 import pytest
 
-from support import cli, ui_archive, ui_browser, ui_faults
+from support import terminal, ui_archive, ui_browser, ui_faults
 
 
 @pytest.fixture(scope="module")
@@ -79,14 +79,24 @@ def jobs(tmp_path_factory):
     return folder, ui_faults.record(folder)
 
 
+def exported(tmp_path_factory, archive, *flags):
+    path = tmp_path_factory.mktemp("report") / "report.html"
+    terminal.run("ui", archive, *flags, "--export", path)
+    return path.as_uri()
+
+
 @pytest.fixture(scope="session")
 def jobs_report(jobs, tmp_path_factory):
-    path = tmp_path_factory.mktemp("report") / "report.html"
-    cli("ui", jobs[0], "--export", path)
-    return path.as_uri()
+    return exported(tmp_path_factory, jobs[0])
+
+
+@pytest.fixture(scope="module")
+def report(archive, request, tmp_path_factory):
+    """The address of the module's `archive` as one file, exported with its `REPORT_FLAGS`."""
+    return exported(tmp_path_factory, archive, *getattr(request.module, "REPORT_FLAGS", ()))
 
 
 @pytest.fixture(scope="module", params=["live", "report"])
 def link(request, served, report):
-    """The page, and the `report` that the test's module exports."""
+    """The page, and then its report."""
     return served.url if request.param == "live" else report

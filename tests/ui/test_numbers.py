@@ -20,6 +20,7 @@ CURVES = {
     "rare": (499, 5000, 30, 0.01),
     "late": (150_000, 2, 400, 0.01),
 }
+REPORT_FLAGS = ("-e", "curves")
 SPIKE, NAN = 123_457, 77_777
 NOISE = np.random.default_rng(1).normal(0, 1, 3000)
 SHAPES = {
@@ -65,13 +66,6 @@ def truth(archive):
     table = otel_ml.read(archive).metrics("loss", experiment="curves")
     trials, steps, values = (table[name].to_pylist() for name in ("trial", "step", "value"))
     return dict(zip(zip(trials, steps, strict=True), values, strict=True))
-
-
-@pytest.fixture(scope="module")
-def report(archive, tmp_path_factory):
-    path = tmp_path_factory.mktemp("report") / "report.html"
-    cli("ui", archive, "-e", "curves", "--export", path)
-    return path.as_uri()
 
 
 def number(text):

@@ -17,6 +17,7 @@ from support.ui_browser import chart, drag, drawn, in_url, point, settle, surfac
 # Each seed's cadence and last step.
 SEEDS = {0: (1, 60), 1: (4, 60), 2: (5, 30)}
 LONG = 40_000
+REPORT_FLAGS = ("-e", "seeds")
 
 
 def loss_at(step, lr, seed):
@@ -53,13 +54,6 @@ def archive(tmp_path_factory):
             pen.report(run, done[::5] % 10, 3.1 + done[::5], {"tokens": 100 * done[::5]})
             pen.end(40, run)
     return folder
-
-
-@pytest.fixture(scope="module")
-def report(archive, tmp_path_factory):
-    path = tmp_path_factory.mktemp("report") / "report.html"
-    cli("ui", archive, "-e", "seeds", "--export", path)
-    return path.as_uri()
 
 
 def number(text):

@@ -60,13 +60,6 @@ def stored(archive):
     return opened.logs(**TRIAL).drop_columns("time").to_pylist(), media
 
 
-@pytest.fixture(scope="module")
-def report(archive, tmp_path_factory):
-    path = tmp_path_factory.mktemp("report") / "report.html"
-    terminal.run("ui", archive, "--export", path)
-    return path.as_uri()
-
-
 @pytest.fixture(params=["served", "report"])
 def link(request):
     found = request.getfixturevalue(request.param)
