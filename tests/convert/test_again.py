@@ -207,9 +207,10 @@ def test_a_full_disk_stops_the_import_and_the_next_completes_it(script):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs setrlimit")
 @pytest.mark.timeout(900)
-def test_ten_thousand_runs_with_few_file_handles(script):
+@pytest.mark.parametrize("runs", [1000, pytest.param(10_000, marks=pytest.mark.soak)])
+def test_many_more_runs_than_file_handles(script, runs):
     tiny = event_file("one", scalars("loss", range(2)))
-    for number in range(10_000):
+    for number in range(runs):
         write(f"logs/{number}/{tiny.name}", tiny.read_bytes())
     source = """
         import resource, sys
@@ -218,6 +219,7 @@ def test_ten_thousand_runs_with_few_file_handles(script):
         main(sys.argv[1:])
     """
 
-    assert "10,000 trials; 20,000 new" in script(source, "import", "logs").communicate()[0]
-    assert "10,000 trials; 0 new" in script(source, "import", "logs").communicate()[0]
-    assert "10,000 finished" in script(source, "ls").communicate()[0]
+    first = script(source, "import", "logs").communicate()[0]
+    assert f"{runs:,} trials; {2 * runs:,} new" in first
+    assert f"{runs:,} trials; 0 new" in script(source, "import", "logs").communicate()[0]
+    assert f"{runs:,} finished" in script(source, "ls").communicate()[0]

@@ -51,11 +51,16 @@ def reads(monkeypatch):
     return seen
 
 
-def test_a_journal_cut_at_any_byte_reads_as_a_prefix(monkeypatch):
+@pytest.mark.parametrize("stride", [23, pytest.param(1, marks=pytest.mark.soak)])
+def test_a_journal_cut_at_any_byte_reads_as_a_prefix(monkeypatch, stride):
+    """Whatever the stride, each byte of each gzip member's header and trailer is tried."""
     monkeypatch.setattr(segment, "MEMBER_BYTES", 1500)
     path = record(8)
     whole, growing, lengths = path.read_bytes(), otel_ml.read(), []
+    edges = [*(member.start for member in segment.members(whole, pytest.fail)), len(whole)]
     for cut in range(len(whole) + 1):
+        if cut % stride and all(abs(cut - edge) > 24 for edge in edges):
+            continue
         path.write_bytes(whole[:cut])
         found = values(None)
         assert found == list(range(len(found)))
