@@ -3,16 +3,25 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-install soak lint bench
+# tests/support/suites.py says which tests each suite has. `WORKERS=0` runs them in one process.
+WORKERS ?= 2
+PYTEST = $(BIN)/pytest -n $(WORKERS) --dist loadfile
+
+.PHONY: demo test test-long test-ray test-browser test-servers test-install soak lint bench
 
 demo: .venv/plain
 	$(BIN)/otel-ml demo
 
 test: .venv/dev
-	$(BIN)/pytest -n 2 --dist loadfile -m "not frameworks and not install and not soak"
+	$(PYTEST) -m "quick and not soak"
+
+test-long test-ray test-browser test-servers: test-%: .venv/dev
+	$(PYTEST) -m "$* and not soak"
+
+test-servers soak: collector kubernetes promtool seaweedfs
 
 test-install: .venv/dev
-	$(BIN)/pytest -m install
+	$(BIN)/pytest -m "install and not soak"
 
 soak: .venv/dev
 	$(BIN)/pytest -m soak --timeout 3600

@@ -7,9 +7,9 @@ build/seaweedfs/bin/weed:
 	micromamba create --yes --quiet --prefix $(abspath build/seaweedfs) --override-channels \
 		--channel conda-forge seaweedfs=4.18
 
-# The tests of S3 again, on each other kind of store. `make test` has a short form of this.
+# The tests of S3 again, on each other kind of store. `make test-servers` has a short form of this.
 S3_TESTS := tests/storage tests/destinations/test_s3.py tests/read/test_s3.py tests/checkpoints
-S3_PYTEST = $(BIN)/pytest -n 2 --dist loadfile -m "not soak" $(S3_TESTS)
+S3_PYTEST = $(PYTEST) -m "not soak" $(S3_TESTS)
 # These set moto's page size, or need Glacier.
 ONLY_ON_MOTO := test_long_listings_are_paged or test_strangers_are_ignored
 

@@ -1,3 +1,4 @@
+import compileall
 import contextlib
 import logging
 import os
@@ -10,21 +11,24 @@ import pytest
 
 import otel_ml
 from otel_ml._record.session import Options, Session
-from support import loopback
+from support import ROOT, loopback
 
-pytest_plugins = ["pytester"]
+pytest_plugins = ["pytester", "support.suites"]
 
 
 def pytest_configure(config):
     config.add_cleanup(loopback.isolate())
     os.environ["OTEL_ML_COMPACT_INTERVAL_S"] = "0"  # For fixtures that several tests share.
+    # Under PYTHONDONTWRITEBYTECODE, each of thousands of child processes would compile these.
+    for folder in ("src", "tests/support"):
+        compileall.compile_dir(ROOT / folder, quiet=2)
 
 
 def pytest_collection_modifyitems(items):
-    if sys.version_info < (3, 11):
+    if not (3, 11) <= sys.version_info < (3, 15):
         for item in items:
-            if any(part in item.nodeid for part in ("on_ray/", "test_ray.py", "public_surface")):
-                item.add_marker(pytest.mark.skip(reason="Ray needs Python 3.11"))
+            if item.get_closest_marker("ray") or "public_surface" in item.name:
+                item.add_marker(pytest.mark.skip(reason="Ray has no wheel for this Python"))
 
 
 @pytest.fixture(autouse=True)

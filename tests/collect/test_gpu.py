@@ -202,9 +202,13 @@ def test_a_misread_list_of_processes_is_not_recorded(monkeypatch, second):
     assert "Upgrade" in gpu_module.probe().gpus[0]["absent"][OTHERS]
 
 
+# The oldest nvidia-ml-py has no such error.
+MISMATCH = getattr(pynvml, "NVMLLibraryMismatchError", AttributeError)()
+
+
 @pytest.mark.parametrize(
     "lack",
-    [None, pynvml.NVMLError(13), pynvml.NVMLError(26), pynvml.NVMLLibraryMismatchError()],
+    [None, pynvml.NVMLError(13), pynvml.NVMLError(26), MISMATCH],
     ids=["not in the package", "not in the driver", "removed", "mismatch"],
 )
 @pytest.mark.parametrize(

@@ -12,13 +12,6 @@ collect_ignore_glob = [] if _present or os.environ.get("TEST_FRAMEWORKS") else [
 os.environ.setdefault("KERAS_BACKEND", "torch")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if HERE in item.path.parents:
-            item.add_marker(pytest.mark.frameworks)
-
-
 @pytest.fixture(autouse=True)
 def quiet_and_on_loopback(monkeypatch):
     monkeypatch.setenv("OTEL_ML_SAMPLE_INTERVAL_S", "0")

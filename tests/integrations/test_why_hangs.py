@@ -1,6 +1,5 @@
 """Real gloo jobs that hang under `otel-ml run`, and what `why` says of them."""
 
-import os
 import sys
 
 import pytest
@@ -9,8 +8,6 @@ from support import ROOT, free_port, wait_for
 from support.under_run import kill_everything, rows, run, started
 
 JOB = ROOT / "tests/support/jobs/hanging_job.py"
-# Each of these takes 20 s, mostly to load torch.
-ON_REQUEST = pytest.mark.skipif(not os.environ.get("TEST_ALL_HANGS"), reason="Set TEST_ALL_HANGS=1")
 
 
 def torchrun(fault, rank, ranks):
@@ -29,14 +26,14 @@ def blamed():
     [
         ("worker", 1, 2, "fetch_shard"),
         ("mismatch", 1, 2, "share_statistics"),
-        pytest.param("lock", 1, 3, "fetch_shard", marks=ON_REQUEST),
-        pytest.param("gil", 0, 2, "tokenize", marks=ON_REQUEST),
-        pytest.param("retry", 1, 2, "download", marks=ON_REQUEST),
-        pytest.param("groups", 3, 4, "fetch_shard", marks=ON_REQUEST),
-        pytest.param("skip", 3, 4, "main", marks=ON_REQUEST),
-        pytest.param("pipeline", 1, 3, "fetch_shard", marks=ON_REQUEST),
-        pytest.param("start", 1, 2, "fetch_shard", marks=ON_REQUEST),
-        pytest.param("freeze", 1, 2, "", marks=ON_REQUEST),
+        pytest.param("lock", 1, 3, "fetch_shard", marks=pytest.mark.soak),
+        pytest.param("gil", 0, 2, "tokenize", marks=pytest.mark.soak),
+        pytest.param("retry", 1, 2, "download", marks=pytest.mark.soak),
+        pytest.param("groups", 3, 4, "fetch_shard", marks=pytest.mark.soak),
+        pytest.param("skip", 3, 4, "main", marks=pytest.mark.soak),
+        pytest.param("pipeline", 1, 3, "fetch_shard", marks=pytest.mark.soak),
+        pytest.param("start", 1, 2, "fetch_shard", marks=pytest.mark.soak),
+        pytest.param("freeze", 1, 2, "", marks=pytest.mark.soak),
     ],
 )
 def test_the_rank_and_the_function_are_named_while_it_hangs_and_after_a_kill(
@@ -75,7 +72,7 @@ def test_a_hang_that_the_peers_time_out_on_is_no_crash_of_theirs():
     assert 'Its last line: "fetching shard 0412"' in rows("findings")[0]["evidence"]
 
 
-@ON_REQUEST
+@pytest.mark.soak
 @pytest.mark.parametrize("work", ["validation", "save"])
 def test_a_job_that_is_killed_in_long_work_did_not_hang(work):
     with started(torchrun(work, 0, 2)) as job:
