@@ -66,7 +66,7 @@ def _small_views(array: Any) -> Iterator[Any]:
     """Flattening it first would copy the whole of a slice, a broadcast or a file's mapping."""
     if (size := math.prod(array.shape)) <= HOST_PIECE:
         yield array
-    elif not arrays.is_tensor(array) and array.ndim > 1 and np.isfortran(array):
+    elif not arrays.is_tensor(array) and array.ndim > 1 and array.flags.fnc:
         yield from _small_views(array.T)
     elif rows := HOST_PIECE // (size // len(array)):
         yield from (array[start : start + rows] for start in range(0, len(array), rows))
