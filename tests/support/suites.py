@@ -64,6 +64,7 @@ SUITES = {
         "read/test_reading.py::test_a_journal_cut_at_any_byte_reads_as_a_prefix",
         "record/test_disk_faults.py",
         "ship/test_bad_days.py",
+        "test_tutorial.py",
     ],
 }
 
