@@ -14,6 +14,7 @@ or to `seaweedfs`, the fixture is that store, as in `make test-stores`.
 import base64
 import contextlib
 import dataclasses
+import functools
 import gzip
 import hashlib
 import io
@@ -65,6 +66,12 @@ class _Fault:
     times: float
 
 
+@functools.cache
+def _session():
+    """One for all tests: a new one spends a tenth of a second on loading the services' models."""
+    return boto3.Session("testing", "testing", region_name=REGION)
+
+
 class Aws:
     """`requests` were passed on to moto, `invalid` were refused by the validator."""
 
@@ -114,7 +121,7 @@ class Aws:
             **({"AWS_CA_BUNDLE": tls[0]} if tls else {}),
         }
         threading.Thread(target=self._server.serve_forever, args=[0.05], daemon=True).start()
-        self._session = boto3.Session("testing", "testing", region_name=REGION)
+        self._session = _session()
         if not self._store:
             self.client("s3").create_bucket(Bucket=self.bucket)
         self.requests.clear()
