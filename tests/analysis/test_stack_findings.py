@@ -67,7 +67,8 @@ def test_a_slower_stretch_does_not_hide_input_that_is_slow_throughout(part):
         "data": ("input_bound", "train.py:5 in decode"),
         "log": ("slowdown", "train.py:30 in log_statistics"),
     }[part]
-    assert [throughout["lost_s"], later["lost_s"]] == pytest.approx([100, 30], rel=0.15)
+    assert throughout["lost_s"] == pytest.approx(100 + 300 * more["data"], rel=0.1)
+    assert later["lost_s"] == pytest.approx(30, rel=0.1)
 
 
 def test_a_busy_host_does_not_hide_input_that_is_slow_throughout():
@@ -78,6 +79,8 @@ def test_a_busy_host_does_not_hide_input_that_is_slow_throughout():
     )
 
     assert found() == [("input_bound", None, "train.py:5 in decode")]
+    (lost_s,) = otel_ml.read(".").findings()["lost_s"].to_pylist()
+    assert lost_s == pytest.approx(0.4 * 1000 + 0.2 * 400, rel=0.05)
 
 
 @pytest.mark.parametrize("timers", [True, False])

@@ -70,24 +70,29 @@ def _by_timer(line: Timeline, name: str) -> Iterator[Finding | Inconclusive]:
 
 
 def _by_stacks(line: Timeline) -> Iterator[Finding | Inconclusive]:
-    """What slow stretches add to the usual step is left to the search for slowdowns."""
+    """Input that is slow only in some stretches is left to the search for slowdowns."""
     rows = line.rows[~line.claimed[line.rows]]
     if len(rows) < 6:
         return
-    slow = stretches.slow(line, rows) if line.has_steps else []
-    usual = np.setdiff1d(rows, np.concatenate(slow), assume_unique=True) if slow else rows
-    if not len(usual):
-        return
-    look = Look(line, usual)
+    if slow := stretches.slow(line, rows) if line.has_steps else []:
+        usual = np.setdiff1d(rows, np.concatenate(slow), assume_unique=True)
+        if not (len(usual) and _has_much_input(Look(line, usual).mean)):
+            return
+    look = Look(line, rows)
     share = look.mean.share("input")
-    lost_s = share * float(line.per_step(line.spent, usual) * line.size[rows].sum())
-    if share - look.mean.error(share) >= INPUT_SHARE and lost_s >= line.worth_s:
+    lost_s = share * float(line.spent[rows].sum())
+    if _has_much_input(look.mean) and lost_s >= line.worth_s:
         what = f"fetching batches took {share:.0%} of the time"
         for verdict in _verdict(line, rows, lost_s, what):
             # That search needs the usual steps unclaimed, to compare the slow ones with.
             yield verdict._replace(rows=None) if slow and isinstance(verdict, Finding) else verdict
     elif not slow and "time/forward" in line.phases and _untimed_share(line) >= INPUT_SHARE:
         yield from _unnamed_work(line, rows, look.mean)
+
+
+def _has_much_input(seen: TimeProfile) -> bool:
+    share = seen.share("input")
+    return share - seen.error(share) >= INPUT_SHARE
 
 
 def _unnamed_work(line: Timeline, rows: Array, seen: TimeProfile) -> Iterator[Inconclusive]:
