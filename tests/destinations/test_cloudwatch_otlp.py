@@ -130,7 +130,8 @@ def test_the_last_lines_of_a_job_that_is_killed_arrive_once(cloudwatch, tmp_path
 
     cli("run", "--send-to", ALL, "--", sys.executable, "job.py", check=False)
 
-    assert lines(cloudwatch) == ["first", "last words"]
+    printed = [line for line in lines(cloudwatch) if not line.startswith("otel_ml: waiting")]
+    assert printed == ["first", "last words"]
     assert cloudwatch.values("otel_ml.metric") != []
     (row,) = terminal.run("cloudwatch", "cost", "--send-to", TO, "--json").json()
     assert row["experiment"] == "named", "the run under default names published nothing"

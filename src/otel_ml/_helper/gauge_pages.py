@@ -1,38 +1,47 @@
-"""Latest values on their way to the helper, in pieces that each fit in a message.
+"""Latest values on their way to the helper, as lines of JSON cut into pages that fit in a message.
 
 The job keeps them, and not the helper, since they go on while the disk stalls or the quota is full.
 """
 
+import itertools
 import json
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 from otel_ml._base.timing import yield_gil
 from otel_ml._destinations.latest import Gauge
-from otel_ml._helper.messages import Message
 from otel_ml._model.records import Origin
 
-PAGE_BYTES = 96 << 10
-_GAUGE_BYTES, _CHARACTER_BYTES = 300, 12  # At most, in JSON.
+PAGE_CHARS = 48 << 10  # Only the last page is shorter.
+GAUGES_PER_LINE = 100
 
 
-def next_page(gauges: Iterator[Gauge]) -> Message:
+def pages_of(gauges: Iterator[Gauge]) -> Iterator[str]:
     places: dict[Origin, int] = {}
-    origins: list[Any] = []
-    rows, size = [], 0
-    for origin, name, labels, value in gauges:
-        if origin not in places:
-            places[origin] = len(origins)
-            origins.append((origin.experiment, origin.writer, origin.host, dict(origin.resource)))
-            size += len(json.dumps(origins[-1]))
-        rows.append((places[origin], name, labels, float(value)))
-        size += _GAUGE_BYTES + _CHARACTER_BYTES * len(str(labels))
+    text = ""
+    while some := list(itertools.islice(gauges, GAUGES_PER_LINE)):
+        new_origins, rows = [], []
+        for origin, name, labels, value in some:
+            if origin not in places:
+                places[origin] = len(places)
+                resource = dict(origin.resource)
+                new_origins.append((origin.experiment, origin.writer, origin.host, resource))
+            rows.append((places[origin], name, labels, float(value)))
+        text += json.dumps([new_origins, rows]) + "\n"
+        while len(text) >= PAGE_CHARS:
+            yield text[:PAGE_CHARS]
+            text = text[PAGE_CHARS:]
         yield_gil()
-        if size >= PAGE_BYTES:
-            break
-    return {"origins": origins, "rows": rows, "is_last": size < PAGE_BYTES}
+    yield text
 
 
-def gauges_in(page: Message) -> list[Gauge]:
-    origins = [Origin(*fields) for fields in page["origins"]]
-    return [Gauge(origins[place], *rest) for place, *rest in page["rows"]]
+def gauges_in(pages: Iterable[str]) -> Iterator[Gauge]:
+    """It takes no page past the last."""
+    origins: list[Origin] = []
+    rest = ""
+    for page in pages:
+        *lines, rest = (rest + page).split("\n")
+        for new_origins, rows in map(json.loads, lines):
+            origins += [Origin(*fields) for fields in new_origins]
+            yield from (Gauge(origins[place], *fields) for place, *fields in rows)
+        if len(page) < PAGE_CHARS:
+            return

@@ -16,7 +16,7 @@ from otel_ml._base.health import Health, log
 from otel_ml._base.secrets import scrub
 from otel_ml._base.timing import GENTLE_S, begin_work
 from otel_ml._destinations import registry
-from otel_ml._destinations.latest import Gauge, LatestValues
+from otel_ml._destinations.latest import LatestValues
 from otel_ml._format.layout import Signal
 from otel_ml._helper import gauge_pages, messages, shipping_helpers
 from otel_ml._helper.messages import HelperFolder, Message
@@ -59,7 +59,8 @@ def shipper_for_job(
 class RemoteShipper:
     """Has `Shipper`'s interface. Its thread sleeps until the helper has news or a question.
 
-    If this process is killed, the helper goes on sending for `timeout_s`.
+    If this process is killed, the helper goes on sending for `timeout_s`. `surroundings` are
+    given by a process that sends on another's behalf.
     """
 
     def __init__(
@@ -79,7 +80,7 @@ class RemoteShipper:
         self._latest, self._timeout_s = latest, timeout_s
         self._keys = current_keys if surroundings is None else lambda: self.surroundings.settings
         self._state, self._cursors = ShipperState(), dict[Path, Cursor]()
-        self._gauges: Iterator[Gauge] = iter(())
+        self._pages: Iterator[str] = iter(())
         self._flushes: dict[int, threading.Event] = {}
         self._numbers = itertools.count()
         self._ready, self._stopped = threading.Event(), threading.Event()
@@ -222,7 +223,7 @@ class RemoteShipper:
         if self.surroundings.leads_elsewhere_than(Surroundings.now()):
             raise Error(
                 "no helper process can send it, and this process's AWS, OTLP or proxy variables "
-                "have changed since it was given"
+                "have changed since init(), or name files in a directory that it has left"
             )
         destination = registry.open_one(self.destination.address, self._latest)
         destination.name = self._name
@@ -300,13 +301,13 @@ class RemoteShipper:
         self._ready.set()
 
     def _on_question(self, message: Message) -> None:
-        page = {}
+        page = ""
         if message["what"] != "produced":
             begin_work(gentle_s=0 if self._flushes else GENTLE_S)
             if message["what"] == "gauges":
-                self._gauges = self._latest.gauges()
-            page = gauge_pages.next_page(self._gauges)
-        self._send("answer", id=message["id"], **page, **self._changeable())
+                self._pages = gauge_pages.pages_of(self._latest.gauges())
+            page = next(self._pages, "")
+        self._send("answer", id=message["id"], page=page, **self._changeable())
 
     def _on_state(self, message: Message) -> None:
         if self._stopped.is_set():  # The job is telling how things stood when it gave up.

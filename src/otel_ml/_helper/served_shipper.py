@@ -198,10 +198,13 @@ class _JobsValues(LatestValues):
         self._ask, self.start_ns = ask, start_ns
 
     def gauges(self) -> Iterator[Gauge]:
-        page = self._ask("gauges", SEND_TIMEOUT_S)
-        while page:
-            yield from gauge_pages.gauges_in(page)
-            page = None if page["is_last"] else self._ask("more gauges", SEND_TIMEOUT_S)
+        return gauge_pages.gauges_in(self._pages())
+
+    def _pages(self) -> Iterator[str]:
+        what = "gauges"
+        while answer := self._ask(what, SEND_TIMEOUT_S):
+            yield answer["page"]
+            what = "more gauges"
 
 
 class _JobsHealth(Health):

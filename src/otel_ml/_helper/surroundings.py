@@ -38,7 +38,10 @@ class Surroundings(NamedTuple):
 
     def leads_elsewhere_than(self, other: "Surroundings") -> bool:
         """Whether an address may mean another server or account there."""
-        return _route(self.settings) != _route(other.settings)
+        route = _route(self.settings)
+        paths = (os.path.join(self.directory, v) for v in route.values() if not os.path.isabs(v))
+        has_lost_a_file = self.directory != other.directory and any(map(os.path.isfile, paths))
+        return route != _route(other.settings) or has_lost_a_file
 
     def enter(self) -> None:
         """Make them this process's own."""
@@ -60,12 +63,12 @@ def current_keys() -> dict[str, str]:
 
 
 def _is_route(name: str) -> bool:
-    return name.upper().startswith(_PREFIXES) or name.upper().endswith(_SUFFIXES)
+    return name == "HOME" or name.upper().startswith(_PREFIXES) or name.upper().endswith(_SUFFIXES)
 
 
 @functools.lru_cache(maxsize=4096)
 def _is_setting(name: str) -> bool:
-    return _is_route(name) or name == "HOME" or is_secret(name)
+    return _is_route(name) or is_secret(name)
 
 
 def _route(settings: Mapping[str, str]) -> dict[str, str]:
