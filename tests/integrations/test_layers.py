@@ -101,7 +101,9 @@ def test_the_figures_are_those_of_the_whole_step_unscaled_and_before_clipping(sc
     assert frameworks.story() == ("finished", 1, 6)
 
 
-def test_training_keeps_its_bits_and_the_model_its_pickle():
+def test_training_keeps_its_bits_and_the_model_its_pickle(monkeypatch):
+    monkeypatch.setattr(passes, "CACHED_VALUES", 0)
+
     def job(watch):
         torch.manual_seed(0)
         layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
@@ -257,6 +259,37 @@ def test_a_checkpointed_job_keeps_no_more_activations_than_it_would_unwatched(re
         assert most_alive(ctx.watch_layers) == most_alive(id)
 
 
+def test_a_calm_backward_pass_frees_the_larger_activations_as_it_goes():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 512), nn.GELU(), nn.Linear(512, 2))
+    optimizer, storages, freed = sgd(model), storages_given_to([model[3]]), []
+    model[0].weight.register_hook(lambda _: freed.append(storages[-1].expired()))
+    batch = torch.randn(1100, 4)
+    with otel_ml.init(strict=True) as ctx:
+        ctx.watch_layers(model)
+        for factor in [1] * 10 + [math.nan]:
+            optimizer.zero_grad()
+            (model(batch).square().mean() * factor).backward()
+
+    assert all(freed[4:10]) and not freed[10]
+
+
+def test_a_tensor_that_is_given_to_a_layer_in_every_pass_gathers_no_hooks():
+    model, learned = nn.Linear(4, 2), torch.randn(8, 4, requires_grad=True)
+    kept, own_calls = learned[:4], []
+    with otel_ml.init(strict=True) as ctx:
+        ctx.watch_layers(model)
+        attach = passes.GradientSlots.attach
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(
+                passes.GradientSlots, "attach", lambda *a: own_calls.append(a[1]) or attach(*a)
+            )
+            for _ in range(5):
+                model(kept).sum().backward()
+
+    assert own_calls.count(kept.grad_fn) == 1
+
+
 @pytest.mark.parametrize(("width", "calls"), [(1, 200), (4096, 10)])
 def test_what_is_held_is_bounded_when_backward_never_runs(width, calls, monkeypatch):
     monkeypatch.setattr(passes, "HELD_VALUES", 20_000)
@@ -302,7 +335,7 @@ def test_watching_again_takes_over_and_a_fault_of_ours_costs_only_the_watch(monk
         ctx.watch_layers(model, every=2)
         for step in range(8):
             if step == 5:
-                monkeypatch.setattr(torch, "_foreach_norm", None)
+                monkeypatch.setattr(torch, "flatten", None)
             ctx.report({"loss": train_step(model, optimizer)}, step=step)
         (error,) = ctx.stats()["errors"]
     caplog.clear()

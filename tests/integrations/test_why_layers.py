@@ -27,6 +27,18 @@ def short_runs(monkeypatch):
     torch.set_num_threads(threads)
 
 
+@pytest.fixture
+def thinned(monkeypatch):
+    """Most of a pass's activations are let go, as in a model of some size."""
+    monkeypatch.setattr(passes, "CACHED_VALUES", 0)
+
+
+@pytest.fixture(params=["whole", "thinned"])
+def pass_size(request):
+    if request.param == "thinned":
+        request.getfixturevalue("thinned")
+
+
 def diverged():
     found = [one["evidence"] for one in frameworks.table("findings") if one["kind"] == "diverged"]
     assert len(found) <= 1
@@ -78,7 +90,7 @@ def error(output):
         ("learning_rate", "mlp", "6", "output", "adam", False),
     ],
 )
-def test_the_planted_layer_is_named(fault, shape, layer, side, optimizer, clips):
+def test_the_planted_layer_is_named(fault, shape, layer, side, optimizer, clips, pass_size):
     planted(fault, shape, layer, side=side, optimizer=optimizer, clips=clips, growth=1.5)
 
     assert named() == [layer]
@@ -93,7 +105,7 @@ def test_the_planted_layer_is_named(fault, shape, layer, side, optimizer, clips)
         ("all_learning_rates", "The weights of several jumped at once"),
     ],
 )
-def test_no_layer_is_blamed_for_what_none_did(fault, said):
+def test_no_layer_is_blamed_for_what_none_did(fault, said, thinned):
     planted(fault, "mlp", optimizer="adam")
 
     assert named() == [] and said in diverged() and bool(diverged()) == bool(said)
@@ -130,11 +142,66 @@ def test_without_activations_the_candidates_are_listed_with_the_reason():
     ],
     ids=["forward", "backward"],
 )
-def test_a_fault_between_two_layers_is_placed_there(fault, said):
+def test_a_fault_between_two_layers_is_placed_there(fault, said, pass_size):
     model = linears("a", "b")
     train(model, lambda step, x: error(model.b((fault if step == 33 else torch.tanh)(model.a(x)))))
 
     assert named() == [] and said in diverged()
+
+
+@pytest.mark.parametrize(
+    ("where", "masked_after", "said"),
+    [
+        ("batch", "up", "look at the batch"),
+        ("up", "head", "wrong was up: at step 33 its output was NaN"),
+        ("up", "norm", "not every tensor before it was kept. The candidates are down, up."),
+        ("down", "norm", "not every tensor before it was kept. The candidates are down, up."),
+    ],
+)
+def test_a_nan_that_is_masked_out_of_the_loss_is_not_a_later_layers(
+    where, masked_after, said, thinned
+):
+    torch.manual_seed(0)
+    layers = {"up": nn.Linear(8, 16), "down": nn.Linear(16, 8), "norm": nn.LayerNorm(8)}
+    model, noise = nn.ModuleDict(layers | {"head": nn.Linear(8, 8)}), torch.zeros(32, 1)
+    if where in model:
+        model[where].register_forward_hook(lambda *call: call[2] + noise)
+
+    def loss_at(step, x):
+        noise[0] = math.nan if step == 33 else 0.0
+        x = x + noise if where == "batch" else x
+        for name, layer in model.items():
+            x = layer(x.tanh())
+            x = x[1:] if name == masked_after else x
+        return error(x)
+
+    train(model, loss_at)
+
+    assert said in diverged()
+
+
+@pytest.mark.parametrize("how", ["retained", "unused", "autograd.grad"])
+def test_an_older_graph_that_runs_later_is_not_taken_for_this_passes(how):
+    model, older, factor = linears("a", "b", "c"), [], [1.0]
+    model.a.weight.register_hook(lambda gradient: gradient * factor[0])
+
+    def loss_at(step, x):
+        if step == 32:
+            older.append(model.c(x).mean())
+            if how == "autograd.grad":
+                torch.autograd.grad(older[0], model.c.bias, retain_graph=True)
+            elif how == "retained":
+                older[0].backward(retain_graph=True)
+        loss = error(model.b(model.a(x)))
+        if step != 33:
+            return loss
+        factor[0] = math.nan
+        model.c.requires_grad_(False)
+        return loss + older[0] * math.nan
+
+    train(model, loss_at)
+
+    assert named() == ["a"]
 
 
 def test_layers_that_share_an_input_are_candidates_together():

@@ -9,7 +9,15 @@ from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from otel_ml._base.text import safe
-from otel_ml._model.layers import LARGE_JUMP, WHOLE_MODEL, CloseLook, LayerCall, TensorState, excess
+from otel_ml._model.layers import (
+    LARGE_JUMP,
+    UNREAD,
+    WHOLE_MODEL,
+    CloseLook,
+    LayerCall,
+    TensorState,
+    excess,
+)
 
 GAIN = 8.0  # A layer is at fault if it makes a tensor this many times more unusual than it was.
 BEYOND_DOUBT = 1e6  # Times the usual norm.
@@ -94,7 +102,8 @@ def _outputs(look: CloseLook) -> Blame | None:
     tensors = look.tensors
     taken = {place for call in look.calls for place in call.inputs}
     calls = [call for call in look.calls if not _is_masking(look, call, taken)]
-    worst = max((_of_value(tensors[call.output]) for call in calls), default=1.0)
+    shown = (place for call in calls for place in _showing_output(look, call))
+    worst = max((_of_value(tensors[place]) for place in shown), default=1.0)
     if worst < GAIN**2:
         return None
     bar = min(math.sqrt(worst), BEYOND_DOUBT)
@@ -113,6 +122,12 @@ def _outputs(look: CloseLook) -> Blame | None:
         later = (one for one in sources if not _is_within(look, first.layer, one.layer))
         first = next((one for one in later if not tensors[one.output].is_overwritten), first)
     output = tensors[first.output]
+    if unread := _unread_origins(look, first, is_source=first in sources):
+        bad = tensors[next(filter(is_bad, [*first.inputs, first.output]))]
+        side = "output" if first in sources else "input"
+        said = f"The {side} of {_label(look, first.layer)} was {_value_state(bad)}, but the loss "
+        said += "did not show it, so not every tensor before it was kept."
+        return _candidates(look, unread, said)._replace(is_located=False)
     if first not in sources:
         bad = tensors[next(filter(is_bad, first.inputs))]
         said = f"The input of {_label(look, first.layer)} was already {_value_state(bad)}"
@@ -130,6 +145,20 @@ def _outputs(look: CloseLook) -> Blame | None:
     if output.is_overwritten:
         said += " (code that then changed the output in place may have done it)"
     return _name(look, first.layer, said)
+
+
+def _showing_output(look: CloseLook, call: LayerCall) -> Sequence[int]:
+    """Its output, or for want of that its inputs."""
+    return call.inputs if look.tensors[call.output].value == UNREAD else [call.output]
+
+
+def _unread_origins(look: CloseLook, first: LayerCall, *, is_source: bool) -> list[int]:
+    """The layers that may have made the first bad tensor, if one before it was not read."""
+    if is_source and all(look.tensors[one].value != UNREAD for one in first.inputs):
+        return []
+    earlier = look.calls[: look.calls.index(first)]
+    unread = [call.layer for call in earlier if look.tensors[call.output].value == UNREAD]
+    return list(dict.fromkeys([first.layer] * is_source + unread[::-1]))
 
 
 def _is_masking(look: CloseLook, call: LayerCall, taken: Container[int]) -> bool:

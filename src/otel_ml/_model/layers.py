@@ -19,6 +19,8 @@ LARGE_JUMP = 3.0
 # Weights that start at zero grow by any factor, so none count as smaller than this, each.
 SMALL_WEIGHT = 0.02
 
+UNREAD = -1.0  # In place of the norm of a tensor that was let go before trouble showed.
+
 
 class LayerState(NamedTuple):
     """A usual norm is 0 if it is not known."""
@@ -52,7 +54,7 @@ class LayerState(NamedTuple):
 class TensorState(NamedTuple):
     """A layer's input or output, and the gradient that came back to it."""
 
-    value: float
+    value: float  # Or UNREAD.
     usual_value: float
     is_overwritten: bool  # Later code changed it in place, so `value` is not the layer's alone.
     gradient: float

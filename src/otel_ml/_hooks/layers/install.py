@@ -66,9 +66,13 @@ def _install(torch: Any) -> None:
 
     def on_backward(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None:
         if not (watchers and torch_calls.is_whole_backward(kwargs)):
+            for watcher in watchers.copy():
+                _tell(watcher, watcher.before_other_gradients)
             return None
+        keeps_graph = len(args) < 3 or bool(args[2])
         for watcher in watchers.copy():
-            _tell(watcher, watcher.before_backward)
+            before = functools.partial(watcher.before_backward, args[0], keeps_graph=keeps_graph)
+            _tell(watcher, before)
         # Reentrant checkpointing runs a backward pass within another.
         return after_backward if torch._C._current_graph_task_id() == -1 else None
 

@@ -1,6 +1,7 @@
 """The L2 norms of many tensors, taken in few calls and read without waiting for a device."""
 
 import collections
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,6 +42,9 @@ class NormBatch:
 
 def norms_of(torch: Any, tensors: Sequence[Any]) -> Any:
     """A float32 vector. The tensors have one device and one dtype."""
+    if tensors[0].is_cpu and tensors[0].itemsize >= 4:
+        norms = [math.sqrt(square) for square in host_squares(torch, tensors)]
+        return torch.tensor(norms, dtype=torch.float64, device="cpu").float()
     # In half precision a sound tensor's norm can overflow.
     wide = torch.float32 if tensors[0].itemsize < 4 else None
     with torch.no_grad():
@@ -49,6 +53,10 @@ def norms_of(torch: Any, tensors: Sequence[Any]) -> Any:
 
 def norm_of(torch: Any, tensor: Any) -> Any:
     """A scalar on the tensor's device. Its own norm is the same, so it can stand in for it."""
+    if tensor.is_cpu and tensor.itemsize >= 4 and tensor.is_contiguous():
+        with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
+            flat = tensor.ravel()
+            return flat.dot(flat).sqrt()
     wide = torch.float32 if tensor.dtype is torch.float16 else None
     return torch.linalg.vector_norm(tensor.detach(), dtype=wide)
 
@@ -58,8 +66,8 @@ def host_squares(torch: Any, tensors: Sequence[Any]) -> list[float]:
     if tensors[0].itemsize < 4:
         return [norm * norm for norm in norms_of(torch, tensors).tolist()]
     # A dot product reads several times as fast as torch's norm. Autocast would halve its range.
-    with torch.no_grad(), torch._C._DisableAutocast():
-        return [flat.dot(flat).item() for flat in map(torch.ravel, tensors)]
+    with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
+        return [flat.dot(flat).item() for flat in map(torch.flatten, tensors)]
 
 
 def is_plain(torch: Any, tensor: Any) -> bool:
@@ -71,6 +79,10 @@ def is_plain(torch: Any, tensor: Any) -> bool:
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_inference())
     )
+
+
+def is_host_number(torch: Any, tensor: Any) -> bool:
+    return is_plain(torch, tensor) and tensor.is_cpu and tensor.numel() == 1
 
 
 def is_recorded(torch: Any) -> bool:

@@ -63,16 +63,16 @@ class PassReading:
             return gradient
         return gradient / scale if scale else math.nan
 
-    def gradients(self) -> Vector:
-        squares = self._squares or _squares_of(self._gradients)
-        norms = self._by_layer(self._with_gradients, squares)
-        return norms if self._scale is None else norms * self.unscaled(1.0)
+    def gradient_squares(self) -> list[float]:
+        """By layer. A list, since each NumPy call would find its code out of the cache."""
+        sums = self._by_layer(self._with_gradients, self._squares or _squares_of(self._gradients))
+        return sums if self._scale is None else [self.unscaled(self.unscaled(one)) for one in sums]
 
     def weights(self) -> Vector:
         if self._weights is None:
             self._weights = self._take_weights()
             self._batch.has_arrived()
-        return self._by_layer(self.trainable, _squares_of(self._weights))
+        return np.sqrt(self._by_layer(self.trainable, _squares_of(self._weights)))
 
     def read_calls(self) -> None:
         """Fill in the norms of `calls`."""
@@ -82,11 +82,11 @@ class PassReading:
     def _take_weights(self) -> list[Norm]:
         return self._batch.add([one.tensor for one in self.trainable])
 
-    def _by_layer(self, parameters: Sequence[Trainable], squares: Sequence[float]) -> Vector:
+    def _by_layer(self, parameters: Sequence[Trainable], squares: Sequence[float]) -> list[float]:
         sums = [0.0] * self._count
         for one, square in zip(parameters, squares, strict=True):
             sums[one.layer] += square
-        return np.sqrt(sums)
+        return sums
 
 
 def _squares_of(norms: Sequence[Norm]) -> list[float]:

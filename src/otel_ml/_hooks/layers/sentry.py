@@ -2,6 +2,7 @@
 
 import collections
 import math
+import operator
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ MILD = 100.0
 # Looks that may be stored in a row, how many are kept for severe trouble, and how they come back.
 BURST, RESERVE, PASSES_PER_LOOK = 48, 32, 100
 
+_NO_LIMIT = float(np.finfo(float).max)
+
 _Key = tuple[int, int]  # A layer, and the place of an input, or -1 for its output.
 
 
@@ -48,10 +51,11 @@ class Sentry:
         self._run, self._names, self._watcher = run, names, watcher
         zeros = np.zeros(len(names))
         self._passes = self._windows = 0
-        # A window's highest gradients, since those of accumulated batches grow within a step.
-        self._highest = zeros.copy()
+        # Squares of a window's highest gradients. Those of accumulated batches grow within a step.
+        self._highest = [0.0] * len(names)
         self._history: collections.deque[Vector] = collections.deque(maxlen=HISTORY)
-        self._usual, self._limits = zeros, zeros + np.finfo(float).max
+        self._usual = zeros
+        self._limits = [_NO_LIMIT] * len(names)  # Of squares.
         self._highest_total = 0.0
         self._weights: Vector | None = None
         self._drift = zeros
@@ -60,12 +64,31 @@ class Sentry:
         self._spell: _Spell | None = None
         self._allowance = float(BURST)
 
+    @property
+    def wants_values(self) -> bool:
+        """Whether the next pass's inputs and outputs are wanted, however calm it seems."""
+        passes = self._passes + 1
+        return bool(self._spell) or (_is_due(passes) and _is_sampled(passes, self._windows + 1))
+
     def judge(self, reading: PassReading, *, is_last: bool = False) -> None:
         self._passes += 1
         self._allowance = min(BURST, self._allowance + 1 / PASSES_PER_LOOK)
-        gradients = reading.gradients()
-        is_due = self._passes % WINDOW == 0 or self._passes in (1, 2, 4, 8)
-        is_calm = (gradients <= self._limits).all() and not (is_last and _has_nan_output(reading))
+        squares = reading.gradient_squares()
+        is_calm = all(map(operator.le, squares, self._limits))
+        if is_calm and not (is_last or self._spell or _is_due(self._passes)):
+            self._keep_highest(squares)
+            return
+        with np.errstate(all="ignore"):
+            is_calm = is_calm and not (is_last and _has_nan_output(reading))
+            self._judge_closely(reading, squares, is_calm=is_calm, is_last=is_last)
+
+    def _keep_highest(self, squares: list[float]) -> None:
+        self._highest = list(map(max, self._highest, squares))
+
+    def _judge_closely(
+        self, reading: PassReading, squares: list[float], *, is_calm: bool, is_last: bool
+    ) -> None:
+        gradients, is_due = np.sqrt(squares), _is_due(self._passes)
         level = 0.0 if is_calm else self._level(gradients)
         if level == math.inf and (reading.scale or 0) >= 1 and not _has_nan_output(reading):
             # A GradScaler overflows on purpose. Real trouble soon takes its scale below 1.
@@ -79,12 +102,12 @@ class Sentry:
         if (is_due or is_last) and level < math.inf and not has_stored:
             self._look_at_weights(reading, gradients)
         if level < MILD:
-            np.maximum(self._highest, gradients, out=self._highest)
+            self._keep_highest(squares)
             if is_due and not is_last:
                 self._learn(reading)
 
     def _level(self, gradients: Vector) -> float:
-        is_high = ~(gradients <= self._limits)
+        is_high = ~(gradients <= np.sqrt(self._limits))
         pairs = zip(gradients[is_high].tolist(), self._usual[is_high].tolist(), strict=True)
         return max((layers.excess(*pair) for pair in pairs), default=math.inf)
 
@@ -138,8 +161,8 @@ class Sentry:
     def _learn(self, reading: PassReading) -> None:
         if self._passes <= WINDOW:  # The first, short windows are only for want of better.
             self._history.clear()
-        self._history.append(self._highest)
-        self._highest = np.zeros_like(self._highest)
+        self._history.append(np.sqrt(self._highest))
+        self._highest = [0.0] * len(self._names)
         # The median of the windows in which a layer had a gradient: an expert may have few.
         ordered = np.sort(np.array(self._history), axis=0)
         middle = len(ordered) - 1 - (np.maximum((ordered > 0).sum(axis=0), 1) - 1) // 2
@@ -148,10 +171,10 @@ class Sentry:
         self._highest_total = max(self._highest_total, total)
         if self._passes >= WARM_UP:
             limits = np.maximum(OF_OWN * self._usual, OF_TOTAL * total)
-            self._limits = np.where(self._usual > 0, limits, np.finfo(float).max)
+            self._limits = np.where(self._usual > 0, limits**2, _NO_LIMIT).tolist()
 
         self._windows += 1
-        if self._passes <= 2 * WINDOW or self._windows % WINDOWS_PER_SAMPLE == 0:
+        if _is_sampled(self._passes, self._windows):
             reading.read_calls()
             for key, norms in _highest_by_place(reading).items():
                 own = self._samples.setdefault(key, collections.deque(maxlen=5))
@@ -191,9 +214,9 @@ class Sentry:
         samples = self._samples.get(key) or [(0.0, 0.0)]
         gradient = tap.gradient if has_gradients else None
         usual = statistics.median_high(value for value, _ in samples)
-        is_mask = key in self._masked and tap.value.value == math.inf
+        is_mask = key in self._masked and tap.norm == math.inf
         return TensorState(
-            value=tap.value.value,
+            value=tap.norm,
             usual_value=math.inf if is_mask else usual,
             is_overwritten=tap.is_overwritten,
             gradient=reading.unscaled(gradient.value) if gradient else 0.0,
@@ -213,6 +236,15 @@ class Sentry:
         writer.submit(Event(writer.origin, self._run.subject, reading.time_ns, name, body))
 
 
+def _is_due(passes: int) -> bool:
+    """Whether a window ends with this pass."""
+    return passes % WINDOW == 0 or passes in (1, 2, 4, 8)
+
+
+def _is_sampled(passes: int, windows: int) -> bool:
+    return passes <= 2 * WINDOW or windows % WINDOWS_PER_SAMPLE == 0
+
+
 def _taps(reading: PassReading) -> Iterator[tuple[_Key, TensorTap]]:
     for call in reading.calls:
         yield from (((call.layer, place), tap) for place, tap in enumerate(call.inputs))
@@ -225,10 +257,10 @@ def _highest_by_place(reading: PassReading) -> dict[_Key, tuple[float, float]]:
     for key, tap in _taps(reading):
         value, gradient = found.get(key, (0.0, 0.0))
         own = reading.unscaled(tap.gradient.value) if tap.gradient else 0.0
-        found[key] = max(value, tap.value.value), max(gradient, own)
+        found[key] = max(value, tap.norm), max(gradient, own)
     return found
 
 
 def _has_nan_output(reading: PassReading) -> bool:
     reading.read_calls()
-    return any(math.isnan(call.output.value.value) for call in reading.calls)
+    return any(math.isnan(call.output.norm) for call in reading.calls)

@@ -5,15 +5,13 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
-
-import numpy as np
 
 from otel_ml._hooks import module_calls
 from otel_ml._hooks.layers.model import WatchedModel
-from otel_ml._hooks.layers.norms import is_recorded
-from otel_ml._hooks.layers.passes import CALL_VALUES, MAX_CALLS, PassTrace
+from otel_ml._hooks.layers.norms import is_host_number, is_recorded
+from otel_ml._hooks.layers.passes import MAX_CALLS, PassTrace
 from otel_ml._hooks.layers.readings import PassReading
 from otel_ml._hooks.layers.samples import LayerSample
 from otel_ml._hooks.layers.sentry import WINDOW, Sentry
@@ -100,8 +98,7 @@ class ModelWatcher:
                 time.sleep(0.002)
             self._take_arrived()
             if last and last.has_arrived():
-                with np.errstate(all="ignore"):
-                    self._sentry.judge(last, is_last=True)
+                self._sentry.judge(last, is_last=True)
             self._run.writer.health.drop("other_records", len(self._waiting) + len(self._arriving))
         finally:
             self._stop()
@@ -110,9 +107,23 @@ class ModelWatcher:
         self._stop()
         self._run.writer.health.note_bug("Watching the layers", error)
 
-    def before_backward(self) -> None:
-        if self._trace.noted and self._thread in (None, threading.get_ident()):
-            self._trace.tap_noted()
+    def before_backward(self, roots: Sequence[Any], *, keeps_graph: bool) -> None:
+        trace = self._trace
+        trace.may_run_again |= keeps_graph
+        if self._thread not in (None, threading.get_ident()):
+            return
+        if trace.noted:
+            trace.tap_noted()
+        if not trace.is_worth_thinning or is_recorded(self._torch):
+            return
+        if self._sentry.wants_values:
+            trace.reduce_held()
+        elif len(roots) == 1 and is_host_number(self._torch, roots[0]):
+            trace.thin_out(roots[0].item())
+
+    def before_other_gradients(self) -> None:
+        """Those of `autograd.grad`, which may run any part of the graph and keep it."""
+        self._trace.may_run_again = True
 
     def after_backward(self, scale: Any) -> None:
         trace = self._trace
@@ -179,13 +190,7 @@ class ModelWatcher:
                     output = trace.first_tensor(output)
                 is_real = type(output) is tensor and not (output.is_inference() or is_transformed())
                 if is_real and layer != _NO_LAYER:
-                    trace.noted.append((layer, args, kwargs, output, output._version))
-                    size = CALL_VALUES + output.numel()
-                    for given in (*args, *kwargs.values()) if kwargs else args:
-                        if type(given) is tensor:
-                            size += given.numel()
-                    # A GPU's memory is never ours to hold.
-                    trace.room = trace.room - size if output.is_cpu else -1
+                    trace.note(layer, args, kwargs, output)
                 if is_root or trace.room < 0 or not trace.holds_tensors:
                     trace.tap_noted()
             except Exception as error:
@@ -196,10 +201,19 @@ class ModelWatcher:
                 own = module.__dict__.get(module_calls.COMPILED) or module._call_impl
                 output = own(*args, **kwargs)
             except BaseException as error:
-                self._trace.noted = []  # If memory ran out, the script may try again with less.
+                self._trace.drop_noted()  # If memory ran out, the script may try again with less.
                 drop_own_frame(error)
                 raise
-            note(args, kwargs, output)
+            trace = self._trace
+            # Every further call here would find its code out of the cache.
+            if trace.foreseen and not is_root and type(output) is tensor:
+                try:
+                    trace.noted.append((layer, args, kwargs, output, output._version))
+                except RuntimeError:  # It was made in inference mode.
+                    return output
+                trace.foreseen -= 1
+            else:
+                note(args, kwargs, output)
             return output
 
         hide_from_dynamo(call, with_callees=False)
@@ -216,10 +230,10 @@ class ModelWatcher:
         return self._trace
 
     def _next_trace(self) -> PassTrace:
-        """Returns the one that ends. A pass is probably as large as the one before."""
+        """Returns the one that ends."""
         ended = self._trace
-        self._trace = PassTrace(self._torch, holds_tensors=ended.room >= 0)
         ended.close()
+        self._trace = PassTrace(self._torch, after=ended)
         return ended
 
     def _can_watch(self, *, is_first: bool = True) -> bool:
@@ -285,8 +299,7 @@ class ModelWatcher:
             step, sample = self._arriving.popleft()
             self._run.report_media(sample.values(), step, sample.time_ns)
         while self._waiting and self._waiting[0].has_arrived():
-            with np.errstate(all="ignore"):
-                self._sentry.judge(self._waiting.popleft())
+            self._sentry.judge(self._waiting.popleft())
 
     def _let_go(self) -> None:
         """The script has dropped the model. The collector may call this on any thread."""
