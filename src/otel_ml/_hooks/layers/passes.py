@@ -79,6 +79,9 @@ class PassTrace:
         self._slots: GradientSlots = after._slots if after else GradientSlots(torch)
         self._gradients = self._slots.arrived
         self._handles: list[Any] = []
+        # The heap shrinks if the gradients at its top are all freed, and each pass would then pay
+        # the page faults of growing it again.
+        self._top_of_heap: Any = after._highest_gradient() if after else None
 
     @property
     def is_bypassed(self) -> bool:
@@ -179,6 +182,12 @@ class PassTrace:
             return None
         parts = value.values() if isinstance(value, Mapping) else value
         return next((one for one in parts if is_plain(self._torch, one)), None)
+
+    def _highest_gradient(self) -> Any:
+        tensor, strided = self._torch.Tensor, self._torch.strided
+        held = self._gradients.values() if self.is_worth_thinning else ()
+        dense = [one for one in held if type(one) is tensor and one.layout is strided]
+        return max(dense, key=tensor.data_ptr).detach() if dense else None
 
     def _living(self) -> dict[int, weakref.ref[Any]]:
         return {key: tap.tensor for key, tap in self._by_id.items() if tap.tensor() is not None}

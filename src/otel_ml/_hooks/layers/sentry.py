@@ -18,7 +18,7 @@ from otel_ml._model.records import Event
 from otel_ml._record.run import ActiveRun
 
 WINDOW = 16  # Calm passes between two looks at the weights.
-WINDOWS_PER_SAMPLE = 4  # The layers' inputs and outputs cost more to look at, and change slowly.
+SAMPLE_PASSES = 128  # The layers' inputs and outputs cost more to look at, and change slowly.
 HISTORY = 32
 WARM_UP = 8  # Passes before anything is usual.
 # A layer's gradient is in trouble at this many times its own usual norm, and the whole model's.
@@ -50,7 +50,7 @@ class Sentry:
     def __init__(self, run: ActiveRun, names: Sequence[str], watcher: str) -> None:
         self._run, self._names, self._watcher = run, names, watcher
         zeros = np.zeros(len(names))
-        self._passes = self._windows = 0
+        self._passes = 0
         # Squares of a window's highest gradients. Those of accumulated batches grow within a step.
         self._highest = [0.0] * len(names)
         self._history: collections.deque[Vector] = collections.deque(maxlen=HISTORY)
@@ -67,8 +67,7 @@ class Sentry:
     @property
     def wants_values(self) -> bool:
         """Whether the next pass's inputs and outputs are wanted, however calm it seems."""
-        passes = self._passes + 1
-        return bool(self._spell) or (_is_due(passes) and _is_sampled(passes, self._windows + 1))
+        return bool(self._spell) or _is_sampled(self._passes + 1)
 
     def judge(self, reading: PassReading, *, is_last: bool = False) -> None:
         self._passes += 1
@@ -173,8 +172,7 @@ class Sentry:
             limits = np.maximum(OF_OWN * self._usual, OF_TOTAL * total)
             self._limits = np.where(self._usual > 0, limits**2, _NO_LIMIT).tolist()
 
-        self._windows += 1
-        if _is_sampled(self._passes, self._windows):
+        if _is_sampled(self._passes):
             reading.read_calls()
             for key, norms in _highest_by_place(reading).items():
                 own = self._samples.setdefault(key, collections.deque(maxlen=5))
@@ -241,8 +239,9 @@ def _is_due(passes: int) -> bool:
     return passes % WINDOW == 0 or passes in (1, 2, 4, 8)
 
 
-def _is_sampled(passes: int, windows: int) -> bool:
-    return passes <= 2 * WINDOW or windows % WINDOWS_PER_SAMPLE == 0
+def _is_sampled(passes: int) -> bool:
+    """Whether it adds to what is usual of the inputs and outputs. Each such pass ends a window."""
+    return passes % SAMPLE_PASSES == 0 or passes in (1, 2, 4, 8, 16, 32, 64)
 
 
 def _taps(reading: PassReading) -> Iterator[tuple[_Key, TensorTap]]:

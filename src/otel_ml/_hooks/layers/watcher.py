@@ -308,8 +308,8 @@ class ModelWatcher:
         for forget in self._detoured:
             forget()
         self.model.trainable = []
-        self._next_trace()
-        self._passes = 0
+        self._trace.close()
+        self._trace, self._passes = PassTrace(self._torch), 0
 
     def _stop(self) -> None:
         self.is_stopped = True
