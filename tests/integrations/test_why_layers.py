@@ -154,8 +154,8 @@ def test_a_fault_between_two_layers_is_placed_there(fault, said, pass_size):
     [
         ("batch", "up", "look at the batch"),
         ("up", "head", "wrong was up: at step 33 its output was NaN"),
-        ("up", "norm", "not every tensor before it was kept. The candidates are down, up."),
-        ("down", "norm", "not every tensor before it was kept. The candidates are down, up."),
+        ("up", "norm", "may have done it. The candidates are down, up."),
+        ("down", "norm", "may have done it. The candidates are down, up."),
     ],
 )
 def test_a_nan_that_is_masked_out_of_the_loss_is_not_a_later_layers(

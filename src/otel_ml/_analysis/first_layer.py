@@ -126,7 +126,8 @@ def _outputs(look: CloseLook) -> Blame | None:
         bad = tensors[next(filter(is_bad, [*first.inputs, first.output]))]
         side = "output" if first in sources else "input"
         said = f"The {side} of {_label(look, first.layer)} was {_value_state(bad)}, but the loss "
-        said += "did not show it, so not every tensor before it was kept."
+        said += "did not show it, so not every tensor before it was kept. "
+        said += "Code between the layers may have done it."
         return _candidates(look, unread, said)._replace(is_located=False)
     if first not in sources:
         bad = tensors[next(filter(is_bad, first.inputs))]
