@@ -24,6 +24,7 @@ HELD_VALUES = 16 << 20  # Of inputs and outputs, and again of their gradients.
 CALL_VALUES = HELD_VALUES // MAX_CALLS  # What a call's autograd graph counts as.
 CACHED_VALUES = 1 << 20  # So many cost next to nothing to hold through the backward pass.
 LOSS_JUMP = 2.0
+HEAP_BYTES = 256 << 20  # Tensors that are further apart are taken to be in different mappings.
 
 # The layer, its positional and named arguments, its output, and the version of that.
 NotedCall = tuple[int, tuple[Any, ...], dict[str, Any], Any, int]
@@ -184,10 +185,16 @@ class PassTrace:
         return next((one for one in parts if is_plain(self._torch, one)), None)
 
     def _highest_gradient(self) -> Any:
+        """By its address, of this pass and the earlier ones."""
         tensor, strided = self._torch.Tensor, self._torch.strided
         held = self._gradients.values() if self.is_worth_thinning else ()
         dense = [one for one in held if type(one) is tensor and one.layout is strided]
-        return max(dense, key=tensor.data_ptr).detach() if dense else None
+        if not dense:
+            return None
+        highest, earlier = max(dense, key=tensor.data_ptr), self._top_of_heap
+        if earlier is not None and 0 < earlier.data_ptr() - highest.data_ptr() < HEAP_BYTES:
+            return earlier
+        return highest.detach()
 
     def _living(self) -> dict[int, weakref.ref[Any]]:
         return {key: tap.tensor for key, tap in self._by_id.items() if tap.tensor() is not None}
