@@ -65,7 +65,7 @@ class PassTrace:
         self.noted: list[NotedCall] = []
         self.foreseen = 0  # So many more calls may be put straight into `noted`.
         self.holds_tensors: bool = after is None or after.room >= 0
-        self.room = HELD_VALUES
+        self.room: int = HELD_VALUES
         self.may_run_again = False  # Whether its graph may outlive the backward pass.
         self.error: Exception | None = None  # A hook must not raise into the backward pass.
         self._first_size = self._held_values = self._gradient_count = 0
@@ -201,7 +201,7 @@ class PassTrace:
 
     def _tap(self, tensor: Any, *, is_output: bool = False) -> TensorTap | None:
         known = self._by_id.get(key := id(tensor))
-        if known and known.tensor() is tensor and known.version == tensor._version:
+        if known and id(known.tensor()) == key and known.version == tensor._version:
             return known
         if not is_plain(self._torch, tensor):
             return None
