@@ -58,7 +58,7 @@ class Seaweed:
         return self
 
     def __exit__(self, *_):
-        self._server.kill()
+        self.server.kill()
         self._remove_files()
 
     def pass_on(self, environ, start_response):
@@ -142,7 +142,7 @@ class Seaweed:
             self.env["AWS_CA_BUNDLE"] = str(flags["s3.cert.file"])
         self._session = boto3.Session("testing", "testing", region_name=REGION)
         command = [program, "server", *(f"-{name}={value}" for name, value in flags.items())]
-        self._server = _Weed(folder, command, self.client(), self.bucket).start()
+        self.server = _Weed(folder, command, self.client(), self.bucket).start()
 
 
 class _Weed(_Server):
