@@ -1,23 +1,26 @@
 """The two promises: programs keep working, and what was stored keeps opening.
 
 `public_api.txt` may gain lines, and a signature may gain optional arguments. `data/archive-v1` was
-written by version 0.1.0, and never changes.
+written by version 0.1.0, and never changes. test_snapshots.py has what later versions stored.
 """
 
 import importlib
 import inspect
 import json
-import math
 import pickle
 import pkgutil
 import shutil
+import subprocess
 
 import pytest
 import typer.main
 
 import otel_ml
 from otel_ml._cli import app
-from support import ROOT, wait_for
+from support import ROOT, cli, python_blocks, wait_for
+from support.aws import aws  # noqa: F401
+from support.released import RELEASED, released_source  # noqa: F401
+from support.snapshots import columns_of
 
 DATA = ROOT / "tests/data"
 # These import their frameworks, and tests/integrations calls them.
@@ -73,8 +76,8 @@ def test_an_archive_of_format_1_opens_whole():
 
     expected = json.loads((DATA / "archive-v1.json").read_text())
     for table, columns in expected.items():
-        found = getattr(archive, table)()
-        assert {name: plain(found[name]) for name in columns} == columns, table
+        found = columns_of(archive, table)
+        assert {name: found[name] for name in columns} == columns, table
     assert archive.problems == []
 
 
@@ -105,6 +108,62 @@ def test_pickles_of_the_first_release_load():
         wait_for(lambda: ctx.should_stop)
 
 
-def plain(column):
-    values = (column.cast("int64") if "timestamp" in str(column.type) else column).to_pylist()
-    return [repr(v) if isinstance(v, float) and not math.isfinite(v) else v for v in values]
+RESUMING = """
+import os, sys, otel_ml
+store = otel_ml.Checkpoints("store", keep=1, by="acc")
+with otel_ml.init("e", "t", {"lr": 0.1}, checkpoints=store, send_to="s3://archive/runs") as ctx:
+    first, total = 0, 0
+    if last := ctx.latest_checkpoint():
+        first, total = last.step + 1, int((last.path / "total").read_text())
+    for step in range(first, 6):
+        total += step
+        ctx.report({"total": total}, step=step)
+        with ctx.checkpoint(step=step, metrics={"acc": -abs(step - 1)}, wait=True) as folder:
+            (folder / "total").write_text(str(total))
+        if step == 2:
+            assert ctx.flush(120)
+            print(otel_ml.__file__, flush=True)
+            os._exit(1)
+    print(ctx.best_checkpoint().step)
+"""
+
+
+def test_a_job_that_died_under_the_first_release_resumes(released_source, script, aws):  # noqa: F811
+    patient = {"OTEL_ML_CLOSE_TIMEOUT_S": "120"}
+    said, errors = script(RESUMING, env={"PYTHONPATH": str(released_source)}).communicate()
+    assert said.startswith(str(released_source)), errors
+
+    assert script(RESUMING, env=patient).communicate() == ("1\n", "")
+
+    for archive in map(otel_ml.read, ["otel-ml-data", "s3://archive/runs"]):
+        rows = archive.metrics("total").to_pylist()
+        found = [(row["attempt"], row["value"]) for row in rows]
+        assert found == [(1, 0), (1, 1), (1, 3), (2, 6), (2, 10), (2, 15)]
+        assert archive.trials()["status"].to_pylist() == ["finished"]
+
+
+# Its other examples need Ray or the frameworks, and are run by the tests in their own folders.
+@pytest.mark.parametrize(
+    "path",
+    [
+        "examples/train.py",
+        "README.md",
+        *(f"docs/{page}.md" for page in ("alarms", "checkpoints", "prometheus", "reference")),
+        *(f"docs/{page}.md" for page in ("katib", "samples", "sending", "why")),
+        pytest.param("docs/reading.md", marks=pytest.mark.soak),  # It needs the demo.
+    ],
+)
+def test_an_example_of_the_first_release_runs_unchanged(path, script, tmp_path):
+    shown = subprocess.run(["git", "show", f"{RELEASED}:{path}"], cwd=ROOT, capture_output=True)
+    if shown.returncode:
+        pytest.skip(f"this copy's history does not have commit {RELEASED}")
+    (page := tmp_path / "page").write_bytes(shown.stdout)
+    if b"run `otel-ml demo`" in shown.stdout:
+        cli("demo")
+
+    child = script(page.read_text() if path.endswith(".py") else "\n".join(python_blocks(page)))
+    errors = child.communicate()[1]
+
+    assert child.returncode == 0, errors
+    assert "closed with trouble" not in errors
+    assert otel_ml.read().attempts().num_rows
