@@ -250,3 +250,23 @@ def test_a_rank_that_is_heard_again_after_another_has_failed_is_judged_again():
     story.report(60, first, loss=math.nan)
 
     assert story.log == [(1, "t", "firing"), (40, "t", "ended"), (60, "t", "firing")]
+
+
+def test_a_failure_does_not_fire_again_when_the_retry_first_reports():
+    """Rank 0's end is not recorded, and the retry begins with a name that training lacked."""
+    story = Story("failed()")
+    ranks = [story.start(0, rank=rank, world_size=2, launch="job") for rank in range(2)]
+    for at in range(1, 5):
+        for rank in ranks:
+            story.report(at, rank, loss=1.0)
+    story.end(5, ranks[1], "failed", "ValueError: bad batch")
+
+    ranks = [
+        story.start(7, rank=rank, run=f"again-{rank}", world_size=2, launch="job")
+        for rank in range(2)
+    ]
+    story.report(10, ranks[0], step=2, warm_up_s=3.0)
+    for at in range(11, 15):
+        story.report(at, ranks[0], loss=1.0)
+
+    assert story.log == [(5, "t", "firing"), (7, "t", "restarted")]

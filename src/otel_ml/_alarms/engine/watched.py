@@ -107,7 +107,9 @@ class WatchedTrial:
         story = self.story
         training, leading = story.training, story.leading
         goes_on = training.is_open and training.seen_ns + _BESIDE_NS >= leading.seen_ns
-        chosen = training if goes_on else leading
+        # A launcher kills a failed rank's peers unrecorded, and a retry may seem to evaluate.
+        was_cut_down = training.ending == "failed" and training.seen_ns < leading.start_ns
+        chosen = training if goes_on and not was_cut_down else leading
         before = self.judged if self.attempts else None
         watched = self._match({training, chosen, *story.starts[-_MAX_STARTS:]})
         self.judged, self._training = watched[chosen], watched[training]
