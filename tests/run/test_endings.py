@@ -10,7 +10,7 @@ import pytest
 
 from otel_ml._helper import endings
 from otel_ml._helper.messages import HelperFolder
-from support import wait_for
+from support import terminal, wait_for
 from support.aws import aws  # noqa: F401
 from support.under_run import exits, kill_everything, lines, rows, run, started, trials, write
 
@@ -201,3 +201,33 @@ def test_an_exit_code_is_read_before_the_parent_collects_it(tmp_path):
 
         assert handle.returncode(HelperFolder(pathlib.Path(tmp_path)), exited=False) == 9
         handle.close()
+
+
+def test_a_kill_just_after_a_trial_has_ended_does_not_leave_it_lost():
+    """As when torchrun ends a rank that is closing because its peer has died."""
+    job = write("""
+        import contextlib, os, signal, otel_ml
+        def fail(trial):
+            with contextlib.suppress(ZeroDivisionError), trial:
+                1 / 0
+        ctx = otel_ml.init(trial="outer")
+        stored, queued, done = map(ctx.trial, ["stored", "queued", "done"])
+        print("a line\\n" * 100, flush=True)
+        fail(stored)
+        ctx.flush(120)
+        fail(queued)
+        done.close()
+        os.kill(os.getpid(), signal.SIGTERM)
+    """)
+
+    run(job, code=-signal.SIGTERM)
+
+    failed = ("failed", "ZeroDivisionError: division by zero")
+    found = {name: (status, error) for name, status, error in trials("trial", "status", "error")}
+    assert found == {
+        "outer": ("stopped", None),
+        "stored": failed,
+        "queued": failed,
+        "done": ("finished", None),
+    }
+    assert "in fail" in terminal.run("show", "stored").out  # Only its own end has the traceback.

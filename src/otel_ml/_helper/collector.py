@@ -6,6 +6,7 @@ import itertools
 import os
 import threading
 import time
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from otel_ml._base.timing import Deadline
@@ -21,7 +22,7 @@ from otel_ml._ship.follower import describe_followers
 if TYPE_CHECKING:
     from otel_ml._helper.redirect import Redirect
 
-MAX_OPEN_RUNS = 100
+MAX_OPEN_RUNS, MAX_ERROR_CHARS = 100, 500
 # What a destination or a writer reads, and the script may have set after the helper began.
 _VARIABLES = ("AWS_", "OTEL_", "SSL_CERT_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 
@@ -30,6 +31,7 @@ class HelperCollector(Collector):
     def __init__(self, session: Session) -> None:
         self.session = session
         self.run: ActiveRun | None = None  # The newest that is open, or else the last.
+        self.told_open: Sequence[ActiveRun] = ()  # Those that the helper last heard of.
 
     def start(self, subject: RunKey | None) -> None:
         if subject:
@@ -72,6 +74,13 @@ def described_environment() -> dict[str, str]:
     }
 
 
+def _brief(status: str, error: Mapping[str, str] | None) -> Message:
+    """Enough of a run's end to tell its own error from the echo of another rank's."""
+    kept = {key: text for key, text in (error or {}).items() if key != "exception.stacktrace"}
+    brief = {key: text[:MAX_ERROR_CHARS] for key, text in kept.items()}
+    return {"status": status, "error": brief or None}
+
+
 class Attendance:
     """This process's one link. What is seen belongs to the session that started last."""
 
@@ -112,10 +121,12 @@ class Attendance:
         for redirect in self._redirects or ():
             redirect.wait_until_taken()
         capture = session.options.capture
+        were_open, collector.told_open = collector.told_open, session.writer.runs[-MAX_OPEN_RUNS:]
         self._tell(
             since_ns=time.time_ns(),
             subject=run.subject,
-            open=[one.subject for one in session.writer.runs[-MAX_OPEN_RUNS:]],
+            open=[one.subject for one in collector.told_open],
+            endings={one.subject.run: _brief(*one.ending) for one in were_open if one.ending},
             finished_at_exit=[],
             capture=sorted(capture),
             journal=collector.describe_journal(),

@@ -1,6 +1,7 @@
 """In the helper: turns what is seen of a process into records of the run that it concerns."""
 
 import collections
+import functools
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 # A run that moves to other names takes this many of its lines along.
 MAX_MOVED_LINES = 5000
+# For this long after a run has ended, a kill may have kept its end off the disk.
+UNWRITTEN_NS = 2 * 10**9
 
 
 class _Period(NamedTuple):
@@ -25,6 +28,16 @@ class _Period(NamedTuple):
     folder: str
     subject: RunKey
     keeps_lines: bool
+
+
+class _EndedRun(NamedTuple):
+    heard_ns: int
+    folder: str
+    key: RunKey
+    ending: Message
+
+    def end(self, time_ns: int, origin: Origin) -> RunEnd:
+        return RunEnd.of(origin, self.key, time_ns, **self.ending)
 
 
 class Witness:
@@ -36,6 +49,7 @@ class Witness:
         self._described: dict[str, Message] = {}  # By folder, as are the journals.
         self._journals: dict[str, SideJournal] = {}
         self._movable: collections.deque[PrintedLine] = collections.deque(maxlen=MAX_MOVED_LINES)
+        self._ended: collections.deque[_EndedRun] = collections.deque(maxlen=100)
 
     def wants(self, capture: str) -> bool:
         return capture in self._state["capture"]
@@ -44,6 +58,7 @@ class Witness:
         if state["version"] <= self._state["version"]:
             return
         has_moved, folder = self._state.get("has_moved"), state["journal"]["folder"]
+        self._note_ends(state)
         self._state = state
         self._described[folder] = state["journal"]
         period = _Period(
@@ -105,6 +120,12 @@ class Witness:
                 )
 
             self._write(folder, make)
+        if status.signal:
+            # A new journal's numbers are the lowest, so a run's own end counts if it was written.
+            self.close()
+            for run in self._ended:
+                if time_ns - run.heard_ns < UNWRITTEN_NS and list(run.key) not in keys:
+                    self._write(run.folder, functools.partial(run.end, time_ns))
 
     def close(self) -> None:
         while self._journals:
@@ -114,6 +135,12 @@ class Witness:
         from otel_ml._helper.shipping import ship
 
         return ship(list(self._described.values()))
+
+    def _note_ends(self, state: Message) -> None:
+        for key in self._state.get("open", ()):
+            run, folder = RunKey(*key), self._state["journal"]["folder"]
+            if ending := state["endings"].get(run.run):
+                self._ended.append(_EndedRun(time.time_ns(), folder, run, ending))
 
     def _write(self, folder: str, make: Callable[[Origin], Record]) -> None:
         if folder not in self._journals:

@@ -51,6 +51,7 @@ class ActiveRun:
         self.steps = StepCounter()
         self.stop_reason: str | None = None  # Set to ask the loop to stop.
         self.ended = False
+        self.ending: tuple[Ending, Mapping[str, str] | None] | None = None  # With its error.
         self.thread_id = threading.get_ident()  # Of the thread that trains, as far as is known.
         self.context: Any = None  # Its `MetricsContext`, if this process has started it with one.
         self.is_unasked = False  # Whether it was started for a script that has not called `init`.
@@ -214,7 +215,7 @@ class ActiveRun:
         for hand_over in holders:
             with writer.health.guard("Reporting the last steps"):
                 hand_over()
-        self.ended = True
+        self.ended, self.ending = True, self.ending or (status, error)
         # A forked child has no runs of its own, and so never ends its parent's.
         if not self._release():
             return
