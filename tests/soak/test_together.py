@@ -28,13 +28,20 @@ from support.soak import ledger
 from support.soak.family import Family
 from support.soak.killer import Killer
 from support.soak.visitor import Visitor
-from support.stack import Collector, Prometheus
+from support.stack import PREFIX, Collector, Prometheus
 
 LENGTH_S = 60 * float(os.environ.get("SOAK_MINUTES") or 20)
 SERVERS = ["collector", "prometheus", "s3"]
-# A process must live to show its memory, so the helper is spared at first, and the ranks a while.
-ACTS = [[*SERVERS, "rank", "rank"], SERVERS, [*SERVERS, "rank", "rank", "helper", "helper"]]
-FLAT_MB = 4
+# A process must live to show its memory, so the helpers are spared at first, and the ranks a while.
+# "helper" is the one that watches, and "shipper" the one that sends.
+ACTS = [
+    [*SERVERS, "rank", "rank"],
+    SERVERS,
+    [*SERVERS, "rank", "rank", "helper", "shipper", "shipper"],
+]
+# As docs/reference/reliability.md has them.
+FLAT_MB, COMPACT_MB = 4, 500
+PAGE_MB, PAGE_BYTES_PER_VALUE = 20, 300
 RULES = """
 [[alarm]]
 name = "down"
@@ -126,7 +133,7 @@ class Soak:
         names = ["-e", "soak", "-t", "ddp"]
         self.start("run", *names, "--send-to", self.collector.http_url, "--", *torchrun)
         killer.wait_for_steps()
-        wait_for(lambda: self.store.keys() and ledger.read_back(self.read()), 300, pause_s=2)
+        wait_for(lambda: self.store.keys(PREFIX) and ledger.read_back(self.read()), 300, pause_s=2)
 
         pathlib.Path("rules.toml").write_text(RULES)
         self.start("watch", self.uri, "--rules", "rules.toml", "--json")
@@ -161,7 +168,7 @@ class Soak:
         say("Prometheus", f"{self.prometheus.wait_for(query)[0][1]:.0f} samples of the step")
 
     def check_steps(self):
-        wait_for(lambda: not self.family.living("helper"), 300, pause_s=1)
+        wait_for(lambda: not any(map(self.family.living, ["helper", "shipper"])), 300, pause_s=1)
         self.collector.drain()
         unaided = self.read()
         self.unaided_attempts = unaided.attempts().to_pylist()
@@ -199,11 +206,14 @@ class Soak:
         starts, attempts = zip(*numbers, strict=True)
         if len(set(starts)) < len(starts) or list(attempts) != sorted(set(attempts)):
             yield f"The starts and their attempts do not match: {numbers}."
-        first_helper_died = min(k.time for k in self.killer.kills if k.victim == "helper")
+        helper_died = min(k.time for k in self.killer.kills if k.victim == "helper")
         for kill in self.killer.kills:
-            if kill.pid in {one.pid for one in trained} and kill.time < first_helper_died - 5:
-                if "SIGKILL" not in (rows[kill.pid]["error"] or ""):
-                    yield f"The helper did not record a kill: {rows[kill.pid]}."
+            was_seen = kill.pid in {one.pid for one in trained} and kill.time < helper_died - 5
+            if was_seen and "SIGKILL" not in (rows[kill.pid]["error"] or ""):
+                yield f"The helper did not record a kill: {rows[kill.pid]}."
+        for row in rows.values():
+            if row["status"] == "lost" and row["last_seen"].timestamp() < helper_died - 30:
+                yield f"The helper saw this rank end, but it is lost: {row}."
         trials = [(row["trial"], row["status"]) for row in self.archive.trials().to_pylist()]
         if trials != [("ddp", "finished")]:
             yield f"The trials are {trials}."
@@ -213,7 +223,7 @@ class Soak:
 
     def check_compaction(self):
         local = len([*pathlib.Path("otel-ml-data").glob("*/columns/metrics/*.parquet")])
-        remote = sum("/columns/metrics/" in key for key in self.store.keys())
+        remote = sum("/columns/metrics/" in key for key in self.store.keys(PREFIX))
         rounds = len(text_of("compact.out").splitlines())
         say("Compaction", f"{local} parts in the folder, {remote} on S3 after {rounds} rounds")
         if not (local and remote and rounds > 1):
@@ -240,9 +250,12 @@ class Soak:
         yield from (f"`watch` did not tell of {kill}." for kill in untold())
         if not known:
             yield "No failure got to S3."
+        unclaimed = [kill for kill in self.killer.kills if kill.victim == "rank"]
         for on, _ in alarm_periods("down"):
-            if not any(k.victim == "rank" and -1 <= on - k.time <= 60 for k in self.killer.kills):
-                yield f"`watch` fired at {on}, when no rank had been killed."
+            if causes := [kill for kill in unclaimed if 0 <= on - kill.time <= 60]:
+                unclaimed.remove(causes[-1])
+            else:
+                yield f"`watch` fired at {on}, with no new kill of a rank."
         if alarm_periods("diverged"):
             yield "`watch` said that the job diverged."
 
@@ -266,7 +279,10 @@ class Soak:
         """Each is judged over the time in which it was spared, less the first quarter."""
         (start, _), (calm, calm_end), (_, end) = self.acts
         periods = {"rank": (calm, calm_end), "helper": (start, calm_end)}
-        for role in ("rank", "helper", "run", "torchrun", "watch", "ui", "compact"):
+        periods["shipper"] = periods["helper"]
+        self.family.save("memory.csv")
+        allowed_mb = {"ui": PAGE_MB + PAGE_BYTES_PER_VALUE * self.archive.metrics().num_rows / 1e6}
+        for role in ("rank", "helper", "shipper", "run", "torchrun", "watch", "ui"):
             since, until = periods.get(role, (start, end))
             since += (until - since) / 4
             found = [sizes for one, *sizes in self.family.memory(since, until) if one == role]
@@ -275,8 +291,11 @@ class Soak:
             for early, late in found:
                 figures = f"{role}: {early:.1f} MB, then {late:.1f} MB"
                 say("Memory", f"{figures}, over {(until - since) / 60:.1f} minutes")
-                if late - early > FLAT_MB:
-                    yield f"Memory grew. {figures}."
+                if late - early > allowed_mb.get(role, FLAT_MB):
+                    yield f"Memory grew. {figures}. See memory.csv."
+        say("Memory", f"compact: at most {(peak := self.family.peak('compact')):.1f} MB")
+        if peak > COMPACT_MB:
+            yield f"`compact` took {peak:.0f} MB."
 
     def check_commands(self):
         for name, process in self.commands.items():

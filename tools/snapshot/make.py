@@ -103,7 +103,7 @@ def record(aws):
     run = ["run", "--send-to", S3, "--tag", "baseline", "--notes", "As recorded"]
     command(*run, "-t", "layers", "--", PYTHON, "jobs.py", "layers")
     command(*run, "-t", "crashed", "--", PYTHON, "jobs.py", "crashed", code=-11)
-    for key in aws.keys():
+    for key in aws.keys("runs/"):
         (path := pathlib.Path("bucket", key)).parent.mkdir(parents=True, exist_ok=True)
         aws.client("s3").download_file(aws.bucket, key, str(path))
 

@@ -15,6 +15,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 # The first of these that a command line has says what the process is.
 _ROLES = {
     "otel_ml._helper.main": "helper",
+    "otel_ml._helper.shipping_main": "shipper",
     "-m otel_ml run": "run",
     "-m otel_ml watch": "watch",
     "-m otel_ml ui": "ui",
@@ -59,14 +60,20 @@ class Family(Repeated):
         They are medians, so that a burst of work does not count.
         """
         third = (until - since) / 3
-        for (role, _), sizes in sorted(self._sizes.items()):
+        for (role, _), sizes in sorted(self._sizes.copy().items()):
             if sizes[0][0] <= since and sizes[-1][0] >= until - 5 * self.pause_s:
                 early = [size for at, size in sizes if since <= at <= since + third]
                 late = [size for at, size in sizes if until - third <= at <= until]
                 yield role, statistics.median(early), statistics.median(late)
 
+    def save(self, path):
+        with open(path, "w") as file:
+            file.write("role,pid,time,mb\n")
+            for (role, pid), sizes in sorted(self._sizes.copy().items()):
+                file.writelines(f"{role},{pid},{at:.0f},{size:.2f}\n" for at, size in sizes)
+
     def peak(self, role):
-        found = (sizes for (one, _), sizes in self._sizes.items() if one == role)
+        found = (sizes for (one, _), sizes in self._sizes.copy().items() if one == role)
         return max(size for sizes in found for _, size in sizes)
 
     def _members(self):

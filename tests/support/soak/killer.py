@@ -23,7 +23,7 @@ class Kill(NamedTuple):
 
 
 class Killer:
-    """The seed gives the victims and the pauses. What each process is doing then is left to chance."""
+    """The seed gives the victims and the pauses. What a victim is doing then is chance."""
 
     def __init__(self, seed, family, servers):
         self.kills = []
