@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import sys
 import textwrap
 import threading
@@ -11,7 +12,7 @@ import psutil
 import pytest
 
 import otel_ml
-from otel_ml._helper import remote_shipper, shipping_helpers, starting
+from otel_ml._helper import messages, remote_shipper, shipping_helpers, starting
 from support import under_run, wait_for
 from support.accounts import points, report
 from support.aws import aws
@@ -207,6 +208,16 @@ def test_ranks_share_a_helper_unless_their_settings_differ(receiver, tmp_path):
     assert len(helpers) == 2
     seen = {(h["x-otel-ml-prefix"][-2:], h["team"]) for p, h, _ in receiver.requests if "logs" in p}
     assert seen == {("e0", "a"), ("e1", "a"), ("e2", "b")}
+
+
+def test_a_refusal_is_heard_though_the_helper_hangs_up_on_a_flush():
+    job, helper = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    with job:
+        with helper:
+            messages.send(job, "flush")
+            messages.send(helper, "refused")
+
+        assert messages.receive(job)["kind"] == "refused" and messages.receive(job) is None
 
 
 def test_paths_and_servers_are_as_at_init_and_keys_may_come_later(aws, monkeypatch, tmp_path):

@@ -74,6 +74,9 @@ def receive(connection: socket.socket) -> Message | None:
     """For a socket that is ready. None once the other side has gone."""
     try:
         data, fds, _, _ = socket.recv_fds(connection, MAX_BYTES, 4)
+    except ConnectionResetError:
+        # Said once if it left ours unread, and ahead of its own last messages, which remain.
+        return receive(connection)
     except OSError:
         return None
     return json.loads(data) | {"fds": fds} if data else None
