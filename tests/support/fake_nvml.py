@@ -25,6 +25,8 @@ import pynvml
 H100 = pathlib.Path(__file__).resolve().parents[1] / "data" / "h100"
 GIB = 2**30
 HANG = {"hang": True}  # Until `driver.wake.set()`; the call then fails with a timeout.
+# The oldest nvidia-ml-py that we allow lacks these.
+_OPTIONAL = {"nvmlDeviceGetTemperatureV", "nvmlDeviceGetComputeRunningProcesses_v2"}
 
 
 def error(name):
@@ -206,7 +208,7 @@ def install(monkeypatch, gpus, init=None):
     driver = Driver(gpus, init)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     for name, function in driver.functions().items():
-        monkeypatch.setattr(pynvml, name, function)
+        monkeypatch.setattr(pynvml, name, function, raising=name not in _OPTIONAL)
     return driver
 
 

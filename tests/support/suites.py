@@ -70,7 +70,38 @@ SUITES = {
 # These also run on the oldest and the newest Python. Between them they use every dependency but
 # Ray, and whatever leans on the interpreter: frames, forks, threads at exit, signals and pickles.
 CORE = [
+    "alarms/test_kuberay.py",
+    "alarms/test_live.py",
+    "api/test_copies.py",
+    "api/test_lifecycle.py",
+    "api/test_unattended.py",
     "cli/test_app.py",
+    "cli/test_export.py",
+    "cli/test_ls.py",
+    "cli/test_show.py",
+    "collect/test_gpu.py",
+    "collect/test_host.py",
+    "collect/test_stacks.py",
+    "collect/test_stalls.py",
+    "convert/test_event_files.py",
+    "convert/test_mlflow.py",
+    "convert/test_tables.py",
+    "destinations/test_katib.py",
+    "destinations/test_prometheus.py::test_a_value_logged_once_is_in_every_scrape",
+    "destinations/test_prometheus.py::test_the_page_is_gzipped_text_whatever_else_is_asked_for",
+    "destinations/test_s3.py",
+    "format",
+    "model/test_configs.py",
+    "read/test_compact.py",
+    "read/test_sql.py",
+    "record/test_rich_values.py",
+    "record/test_scalars.py",
+    "record/test_values.py",
+    "run/test_endings.py",
+    "ship/test_shipping.py",
+    "test_released.py",
+    "ui/test_reading.py",
+    "ui/test_server.py",
 ]
 
 

@@ -32,11 +32,12 @@ def strict_json(text):
 def run(*args, code=0, columns=200):
     out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
     with (
-        mock.patch.dict(os.environ, COLUMNS=str(columns), FORCE_COLOR="", TTY_COMPATIBLE="0"),
+        mock.patch.dict(os.environ, COLUMNS=str(columns), TTY_COMPATIBLE="0"),
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
         pytest.raises(SystemExit) as ending,
     ):
+        os.environ.pop("FORCE_COLOR", None)  # Before Rich 14, an empty value forces it too.
         main([str(arg) for arg in args])
     outcome = Outcome(ending.value.code or 0, *(s.buffer.getvalue().decode() for s in (out, err)))
     assert code in (outcome.code, None), outcome
