@@ -103,6 +103,7 @@ CORE = [
     "record/test_scalars.py",
     "record/test_values.py",
     "run/test_endings.py",
+    "ship/test_in_helper.py",
     "ship/test_shipping.py",
     "test_released.py",
     "ui/test_reading.py",
