@@ -198,6 +198,17 @@ def test_a_good_result_stands_though_it_did_not_change_the_vote():
     assert story.log == []
 
 
+def test_a_late_block_is_skipped_at_its_trial_s_time():
+    story = Story('last("cluster.x") > 0', for_s=5)
+    story.report(0, run := story.start(0, rank=1, launch="t", world_size=2), x=0)
+    story.sample(0, "cluster.x", 1)
+    story.start(10, launch="t", world_size=2)
+
+    story.observe(block(run, [(1 + n / 100, n, {"x": 0}) for n in range(1, 40)]))
+
+    assert story.log == [(10, None, "firing")]
+
+
 def test_a_skipped_gap_in_a_reported_sample_is_a_gap():
     story = Story('last("go") > 0 and mean("hw.x", 9000) > 0')
     run = story.start(0)

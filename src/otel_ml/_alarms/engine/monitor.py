@@ -348,7 +348,7 @@ class Monitor:
             return False
         if self._tallies and not self._keeps_votes(case, stretch):
             return False
-        until = max(decided.scope.now, stretch.last_time)
+        until = max(decided.scope.now, scope.now, stretch.last_time)
         if not decided.trigger.passes(self.rule.outlook(decided.scope, stretch), until):
             return False
         for state in scope.states:
