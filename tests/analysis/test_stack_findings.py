@@ -69,6 +69,16 @@ def test_a_slower_stretch_does_not_hide_input_that_is_slow_throughout(part):
     }[part]
     assert throughout["lost_s"] == pytest.approx(100 + 300 * more["data"], rel=0.1)
     assert later["lost_s"] == pytest.approx(30, rel=0.1)
+    assert goodput()["input"] == pytest.approx(102 + 300 * more["data"], rel=0.05)
+    assert goodput()["slow_steps"] == pytest.approx(300 * more["log"], abs=3)
+
+
+def test_input_that_the_timer_misses_is_in_goodput_beside_a_slowdown():
+    record(stream=lambda rank, at: 0.1, log=lambda rank, at: 0.1 * (at >= 700))
+
+    assert [kind for kind, _, _ in found()] == ["input_bound", "slowdown"]
+    assert goodput()["input"] == pytest.approx(102, rel=0.05)
+    assert goodput()["slow_steps"] == pytest.approx(30, rel=0.1)
 
 
 def test_a_busy_host_does_not_hide_input_that_is_slow_throughout():
@@ -81,6 +91,7 @@ def test_a_busy_host_does_not_hide_input_that_is_slow_throughout():
     assert found() == [("input_bound", None, "train.py:5 in decode")]
     (lost_s,) = otel_ml.read(".").findings()["lost_s"].to_pylist()
     assert lost_s == pytest.approx(0.4 * 1000 + 0.2 * 400, rel=0.05)
+    assert goodput()["productive"] == pytest.approx(0.09 * 1000, rel=0.1)
 
 
 @pytest.mark.parametrize("timers", [True, False])

@@ -131,21 +131,35 @@ def _of_steps(line: Timeline, verdicts: _Verdicts) -> Array:
         take("start_up", pauses * is_early)
         take("unexplained", pauses * ~is_early)
 
-    fetching, waiting = _fetching_and_waiting(line)
+    # Only stacks give a finding without intervals, so a timer has missed that input.
+    is_untimed = any(
+        isinstance(one, Finding) and one.kind == "input_bound" and one.rows is None
+        for one in verdicts
+    )
+    fetching, waiting = _fetching_and_waiting(
+        line, more_input=lost_to("input_bound"), slowed=lost_to("slowdown"), is_untimed=is_untimed
+    )
     late, ranks = lost_to("straggler"), len(line.ranks)
     take("input", np.maximum(fetching, lost_to("input_bound")))
     take("waiting_for_ranks", np.maximum(waiting, late * (1 - 1 / ranks) + lost_to("imbalance")))
     take("slow_steps", np.maximum(late / ranks - fetching, 0) + lost_to(*_SLOWED))
     doubted_s = sum(one.lost_s for one in verdicts if isinstance(one, Inconclusive))
+    if is_untimed:  # Input has had its share of the slower steps too.
+        doubted_s *= 1 - fetching.sum() / line.spent.sum()
     if doubted_s and left.sum():
         take("unexplained", left * doubted_s / left.sum())
     seconds[AT["productive"]] = left
     return seconds
 
 
-def _fetching_and_waiting(line: Timeline) -> tuple[Array, Array]:
-    """Seconds of each interval, as the mean of the ranks."""
-    timer, peers = inputs.timer_of(line), Peers.of(line)
+def _fetching_and_waiting(
+    line: Timeline, *, more_input: Array, slowed: Array, is_untimed: bool
+) -> tuple[Array, Array]:
+    """Seconds of each interval, as the mean of the ranks.
+
+    `more_input` and `slowed` are the seconds that findings say were added to the usual steps.
+    """
+    timer, peers = None if is_untimed else inputs.timer_of(line), Peers.of(line)
     fetching = waiting = np.zeros(len(line.wall))
     has_gpus = any(rank.gpus for rank in line.ranks)
     needs_stacks = timer is None or (peers is None and len(line.ranks) > 1)
@@ -154,7 +168,8 @@ def _fetching_and_waiting(line: Timeline) -> tuple[Array, Array]:
     if timer:
         fetching = inputs.timed_waits(line, timer).mean(axis=0)
     elif seen:
-        fetching = seen.share("input") * line.spent
+        fetching = seen.share("input") * np.maximum(line.spent - more_input - slowed, 0)
+        fetching += more_input
     # A host that fetches while its GPU works loses nothing.
     if has_gpus and gpus.kept_busy(line, line.rows, line.rows[:0]):
         fetching = np.zeros(len(line.wall))
