@@ -19,6 +19,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import otel_ml
+from otel_ml._hooks import imports
 from otel_ml._hooks.layers import passes, samples
 from otel_ml.integrations import huggingface
 from otel_ml.integrations import lightning as for_lightning
@@ -290,6 +291,49 @@ def test_a_tensor_that_is_given_to_a_layer_in_every_pass_gathers_no_hooks():
     assert own_calls.count(kept.grad_fn) == 1
 
 
+def test_a_parameter_that_is_given_to_a_layer_can_be_swapped_between_passes():
+    model, queries = nn.Linear(4, 2), nn.Parameter(torch.randn(8, 4))
+    with otel_ml.init(strict=True) as ctx:
+        ctx.watch_layers(model)
+        model(queries).sum().backward()
+        torch.utils.swap_tensors(queries, nn.Parameter(torch.zeros(8, 4)))
+
+    assert not queries.any()
+
+
+def test_a_pass_that_starts_like_a_small_one_is_not_held_if_it_grows(monkeypatch):
+    monkeypatch.setattr(passes, "HELD_VALUES", 20_000)
+    model = nn.ModuleDict({"time": nn.Linear(1, 4), "image": nn.Linear(4, 4)})
+    storages, freed = storages_given_to([model.image]), []
+    model.time.weight.register_hook(lambda _: freed.append(storages[-1].expired()))
+    with otel_ml.init(strict=True) as ctx:
+        ctx.watch_layers(model)
+        for pixels in (8, 8, 10_000):
+            model.image(torch.ones(pixels, 4) + model.time(torch.ones(1))).sum().backward()
+
+    assert freed == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    "name", ["_AutoDispatchBelowADInplaceOrView", "_DisableAutocast", "_FunctionBase", "_functorch"]
+)
+def test_a_torch_that_lacks_a_private_name_costs_one_warning(name, monkeypatch, caplog):
+    monkeypatch.setattr(imports, "_left_out", set())
+    model = net()
+    optimizer = sgd(model)
+    with otel_ml.init(strict=True) as ctx:
+        with monkeypatch.context() as patch:
+            patch.delattr(torch._C, name)
+            ctx.watch_layers(model)
+            ctx.watch_layers(model)
+        ctx.report({"loss": train_step(model, optimizer)}, step=0)
+    (warning,) = caplog.messages
+    caplog.clear()
+
+    assert "The layers of a watched model will not be recorded" in warning and name in warning
+    assert (norms(), frameworks.steps("loss")) == ({}, [0])
+
+
 @pytest.mark.parametrize(("width", "calls"), [(1, 200), (4096, 10)])
 def test_what_is_held_is_bounded_when_backward_never_runs(width, calls, monkeypatch):
     monkeypatch.setattr(passes, "HELD_VALUES", 20_000)
@@ -313,6 +357,20 @@ def test_a_second_derivative_after_the_backward_pass_leaks_no_graph():
         del loss
 
         assert [one.expired() for one in storages] == [True]
+
+
+@pytest.mark.parametrize("limit", ["CACHED_VALUES", "HELD_VALUES"])
+def test_a_vectorized_jacobian_does_not_end_the_watch(limit, monkeypatch):
+    monkeypatch.setattr(passes, limit, 0)
+    model = net()
+    optimizer = sgd(model)
+    with otel_ml.init(strict=True) as ctx:
+        ctx.watch_layers(model, every=2)
+        for step in range(5):
+            torch.autograd.functional.jacobian(model, torch.randn(2, 4), vectorize=True)
+            ctx.report({"loss": train_step(model, optimizer)}, step=step)
+
+    assert list(norms()) == [0, 2, 4]
 
 
 def test_show_lists_the_scripts_own_rich_values_and_the_layers_in_one_line():

@@ -180,6 +180,97 @@ def test_a_nan_that_is_masked_out_of_the_loss_is_not_a_later_layers(
     assert said in diverged()
 
 
+@pytest.mark.parametrize(
+    ("where", "said"), [("batch", "look at the batch"), ("up", "The candidates are down, up.")]
+)
+def test_infinity_that_a_tanh_hides_from_the_loss_is_not_taken_for_a_mask(where, said, thinned):
+    torch.manual_seed(0)
+    layers = {"up": nn.Linear(8, 16), "down": nn.Linear(16, 8), "head": nn.Linear(8, 8)}
+    model, noise = nn.ModuleDict(layers), torch.zeros(32, 16)
+    model.up.register_forward_hook(lambda *call: call[2] + noise if where == "up" else None)
+
+    def loss_at(step, x):
+        noise[0, 0] = math.inf if step == 33 else 0.0
+        x = model.up(x + noise[:, :8]).tanh() if where == "batch" else model.up(x).relu()
+        return error(model.head(model.down(x).tanh()))
+
+    train(model, loss_at)
+
+    assert named() == [] and said in diverged()
+
+
+class WithoutFirstRow(nn.Linear):
+    def forward(self, x):
+        return super().forward(x)[1:]
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.gate = nn.Linear(8, 16), nn.Parameter(torch.ones(8))
+
+    def forward(self, x):
+        return self.inner(x)[:, :8] * self.gate
+
+
+def test_a_layer_that_masks_the_nan_that_it_is_given_is_not_blamed(thinned):
+    torch.manual_seed(0)
+    model, noise = nn.Sequential(nn.Linear(8, 16), WithoutFirstRow(16, 8)), torch.zeros(32, 1)
+    model[0].register_forward_hook(lambda *call: call[2] + noise)
+
+    def loss_at(step, x):
+        noise[0] = math.nan if step == 33 else 0.0
+        return error(model(x))
+
+    train(model, loss_at)
+
+    assert named() == ["0"]
+
+
+def test_a_layer_is_not_blamed_for_one_inside_it_whose_output_was_let_go(thinned):
+    torch.manual_seed(0)
+    layers = {"block": Gated(), "up": nn.Linear(8, 16), "head": nn.Linear(16, 8)}
+    model, noise = nn.ModuleDict(layers), torch.zeros(32, 1)
+    model.block.inner.register_forward_hook(lambda *call: call[2] + noise)
+
+    def loss_at(step, x):
+        noise[0] = math.nan if step == 33 else 0.0
+        return error(model.head(model.up(model.block(x))[1:]))
+
+    train(model, loss_at)
+
+    assert named() == [] and "The candidates are block, block.inner." in diverged()
+
+
+class Offset(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(8))
+
+    def forward(self):
+        return self.weight + 1
+
+
+@pytest.mark.parametrize("earlier_calls", [0, 5])
+def test_an_output_that_serves_every_pass_is_not_taken_for_another_tensor(earlier_calls):
+    model, kept, factor = linears("a", "b", "c"), [], [1.0]
+    model.offset = Offset()
+    model.a.weight.register_hook(lambda gradient: gradient * factor[0])
+
+    def loss_at(step, x):
+        if not kept:
+            for _ in range(earlier_calls):
+                model.c(x)
+            kept.append(model.offset())
+        factor[0] = math.nan if step == 33 else 1.0
+        model.offset.requires_grad_(step < 33)
+        return error(model.b(model.a(x.requires_grad_() * 1))) + (kept[0] * factor[0]).sum()
+
+    train(model, loss_at)
+
+    assert named() == ["a"]
+
+
 @pytest.mark.parametrize("how", ["retained", "unused", "autograd.grad"])
 def test_an_older_graph_that_runs_later_is_not_taken_for_this_passes(how):
     model, older, factor = linears("a", "b", "c"), [], [1.0]

@@ -155,20 +155,27 @@ def _showing_output(look: CloseLook, call: LayerCall) -> Sequence[int]:
 
 def _unread_origins(look: CloseLook, first: LayerCall, *, is_source: bool) -> list[int]:
     """The layers that may have made the first bad tensor, if one before it was not read."""
-    if is_source and all(look.tensors[one].value != UNREAD for one in first.inputs):
-        return []
     earlier = look.calls[: look.calls.index(first)]
     unread = [call.layer for call in earlier if look.tensors[call.output].value == UNREAD]
+    if is_source and all(look.tensors[one].value != UNREAD for one in first.inputs):
+        # Its input was sound, which leaves the layers inside it.
+        unread = [layer for layer in unread if _is_within(look, layer, first.layer)]
+        if not unread:
+            return []
     return list(dict.fromkeys([first.layer] * is_source + unread[::-1]))
 
 
 def _is_masking(look: CloseLook, call: LayerCall, taken: Container[int]) -> bool:
     """Whether it takes or gives infinity that does no harm. Only some batches may have a mask."""
     output, inputs = look.tensors[call.output], [look.tensors[one] for one in call.inputs]
-    if any(math.isinf(one.value) for one in inputs) and _of_value(output) < GAIN:
+    if any(math.isinf(one.value) for one in inputs) and _is_known_sound(output):
         return True
     is_harmless = output.order > 0 and _of_gradient(output) < GAIN and call.output not in taken
-    return math.isinf(output.value) and is_harmless and all(_of_value(one) < GAIN for one in inputs)
+    return math.isinf(output.value) and is_harmless and all(map(_is_known_sound, inputs))
+
+
+def _is_known_sound(tensor: TensorState) -> bool:
+    return tensor.value != UNREAD and _of_value(tensor) < GAIN
 
 
 def _gradients(look: CloseLook) -> Blame | None:

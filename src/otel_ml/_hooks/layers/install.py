@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import operator
 import sys
 import threading
 from collections.abc import Callable
@@ -17,6 +18,20 @@ from otel_ml._hooks.torch_calls import Leave
 from otel_ml._record.run import ActiveRun
 
 _WHAT = "The layers of a watched model"
+# Private names of torch that are first used in the middle of a pass.
+_find_private_names = operator.attrgetter(
+    "_C._AutoDispatchBelowADInplaceOrView",
+    "_C._DisableAutocast",
+    "_C._FunctionBase._register_hook_dict",
+    "_C._are_functorch_transforms_active",
+    "_C._current_graph_task_id",
+    "_C._functorch.is_functorch_wrapped_tensor",
+    "_C._get_tracing_state",
+    "_C._has_storage",
+    "_C._len_torch_dispatch_stack",
+    "Tensor._backward_hooks",
+    "_foreach_norm",
+)
 
 
 class _Scaling(threading.local):
@@ -37,6 +52,7 @@ def watch(run: ActiveRun, model: Any, *, every: int, activations: bool) -> None:
     if run.ended or run.writer.state != "open":
         return
     try:
+        _find_private_names(torch)
         _install(torch)
     except Exception as error:
         leave_out(_WHAT, error)

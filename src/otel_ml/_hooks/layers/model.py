@@ -29,9 +29,12 @@ class WatchedModel:
             model = model.module if isinstance(model, parallel) else model._orig_mod
         self.root = weakref.ref(model)
         self.names: list[str] = []
+        self.custom_layers: set[int] = set()  # Those whose class is not torch's own.
         self._modules: list[weakref.ref[Any]] = []
         for name, module in model.named_modules():
             if next(module.parameters(recurse=False), None) is not None:
+                if not type(module).__module__.startswith("torch.nn."):
+                    self.custom_layers.add(len(self.names))
                 parts = [part for part in name.split(".") if part not in _WRAPPERS]
                 self.names.append(".".join(parts) or WHOLE_MODEL)
                 self._modules.append(weakref.ref(module))

@@ -11,7 +11,7 @@ those would cost it cache misses and page faults, so most are let go if the forw
 import functools
 import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 from otel_ml._hooks.layers.norms import Norm, NormBatch, is_plain, is_recorded, norm_of
@@ -55,6 +55,11 @@ class TracedCall(NamedTuple):
     output: TensorTap
 
 
+class _Survivor(NamedTuple):
+    tensor: weakref.ref[Any]
+    slot: int
+
+
 class PassTrace:
     """Holds a small pass's tensors on the CPU, since most passes never need their norms."""
 
@@ -73,8 +78,8 @@ class PassTrace:
         self._loss: float = after._loss if after else 0.0
         self._taps: list[TensorTap] = []  # A tap's place here is its slot.
         self._by_id: dict[int, TensorTap] = {}
-        # The last pass's tensors that are still alive. A layer may be given one again.
-        self._survivors: dict[int, weakref.ref[Any]] = after._living() if after else {}
+        # The last pass's hooked tensors that are still alive, by id. This pass may use one again.
+        self._survivors: dict[int, _Survivor] = after._living() if after else {}
         self._unread: list[TensorTap] = []  # Those that were held.
         self._values: list[tuple[TensorTap, Any]] = []  # Norms, still on their devices.
         self._slots: GradientSlots = after._slots if after else GradientSlots(torch)
@@ -132,17 +137,20 @@ class PassTrace:
             self.calls.append(TracedCall(layer, inputs, tap))
         self.room = min(self.room, HELD_VALUES - self._held_values)  # Foreseen calls count too.
 
-    def thin_out(self, loss: float) -> None:
+    def thin_out(self, loss: float, custom_layers: Container[int]) -> None:
         """If the forward pass ended well, hold only the smaller side of each call, and the batch.
 
         A bad input makes a bad output, so either side shows that a layer was given a sound one.
+        That is not known of `custom_layers`, which may mask what they are given.
         """
         earlier, self._loss = self._loss, abs(loss)
         last = self.calls[-1].output.held
         if not abs(loss) <= LOSS_JUMP * earlier or last is None or math.isnan(last.sum().item()):
             return
         kept = set()
-        for _, inputs, output in self.calls:
+        for layer, inputs, output in self.calls:
+            if layer in custom_layers:
+                kept.update(inputs)
             if len(inputs) != 1 or (inputs[0] not in kept and output.size <= inputs[0].size):
                 kept.add(output)
             else:
@@ -172,6 +180,9 @@ class PassTrace:
         for handle in self._handles:
             handle.remove()
         self._handles = []
+        for tensor, slot in self._survivors.values():
+            if tensor() is not None:  # Its node may run in every pass, with that slot's hook.
+                self._slots.retire(slot)
         self._gradients = self._slots.end_pass(may_run_again=self.may_run_again)
 
     def first_tensor(self, value: Any) -> Any:
@@ -186,9 +197,9 @@ class PassTrace:
 
     def _highest_gradient(self) -> Any:
         """By its address, of this pass and the earlier ones."""
-        tensor, strided = self._torch.Tensor, self._torch.strided
+        tensor, has_storage = self._torch.Tensor, self._torch._C._has_storage
         held = self._gradients.values() if self.is_worth_thinning else ()
-        dense = [one for one in held if type(one) is tensor and one.layout is strided]
+        dense = [one for one in held if type(one) is tensor and has_storage(one)]
         if not dense:
             return None
         highest, earlier = max(dense, key=tensor.data_ptr), self._top_of_heap
@@ -196,8 +207,13 @@ class PassTrace:
             return earlier
         return highest.detach()
 
-    def _living(self) -> dict[int, weakref.ref[Any]]:
-        return {key: tap.tensor for key, tap in self._by_id.items() if tap.tensor() is not None}
+    def _living(self) -> dict[int, _Survivor]:
+        """No parameters: torch refuses to swap a tensor that has a weak reference."""
+        return {
+            id(tensor): _Survivor(tap.tensor, slot)
+            for slot, tap in enumerate(self._taps)
+            if (tensor := tap.tensor()) is not None and tap.has_hook
+        }
 
     def _tap(self, tensor: Any, *, is_output: bool = False) -> TensorTap | None:
         known = self._by_id.get(key := id(tensor))
@@ -209,9 +225,15 @@ class PassTrace:
         self._by_id[key] = tap
         self._taps.append(tap)
         if self.holds_tensors:
-            tap.held, tap.size = tensor.detach(), tensor.numel()
-            self._unread.append(tap)
+            # A foreseen call has not been measured, and may be larger than ever or on a GPU.
+            tap.size = tensor.numel()
             self._held_values += tap.size if tensor.is_cpu else HELD_VALUES + 1
+            if self._held_values > HELD_VALUES:
+                self.holds_tensors = False
+                self.reduce_held()
+        if self.holds_tensors:
+            tap.held = tensor.detach()
+            self._unread.append(tap)
         else:
             self._values.append((tap, norm_of(self._torch, tensor)))
         if (node := tensor.grad_fn) is None:
@@ -221,8 +243,7 @@ class PassTrace:
             self._hook_first(slot, tensor._backward_hooks)
         elif not self.holds_tensors:
             node.register_prehook(self._reducing_hook(slot))
-        elif tap.place or (key in self._survivors and self._survivors[key]() is tensor):
-            self.may_run_again |= key in self._survivors
+        elif tap.place or (key in self._survivors and self._survivors[key].tensor() is tensor):
             self._handles.append(node.register_prehook(self._slots.hook(slot)))
         else:
             self._slots.attach(node, slot)
@@ -240,14 +261,19 @@ class PassTrace:
 
     def _take_gradient(self, slot: int, given: Any) -> None:
         gradient = _own_part(self._taps[slot], given)
-        is_readable = is_plain(self._torch, gradient) and not is_recorded(self._torch)
+        is_readable = self._is_readable(gradient) and not is_recorded(self._torch)
         self._gradients[slot] = norm_of(self._torch, gradient) if is_readable else None
+
+    def _is_readable(self, gradient: Any) -> bool:
+        """One of `is_grads_batched`, as in a vectorized Jacobian, has no values of its own."""
+        return is_plain(self._torch, gradient) and self._torch._C._has_storage(gradient)
 
     def _send_gradients(self) -> None:
         # One by one, since each GPU's part of a backward pass has a thread of its own.
-        came = [(self._taps[at], self._gradients.pop(at, None)) for at in [*self._gradients]]
-        held = [(tap, _own_part(tap, given)) for tap, given in came]
-        held = [(tap, gradient) for tap, gradient in held if is_plain(self._torch, gradient)]
+        came = [(at, self._gradients.pop(at, None)) for at in [*self._gradients]]
+        taps = self._taps  # A survivor's node may fill a slot that this pass does not have.
+        held = [(taps[at], _own_part(taps[at], given)) for at, given in came if at < len(taps)]
+        held = [(tap, gradient) for tap, gradient in held if self._is_readable(gradient)]
         norms = self.norms.add([gradient for _, gradient in held])
         for (tap, _), norm in zip(held, norms, strict=True):
             self._gradient_count += 1

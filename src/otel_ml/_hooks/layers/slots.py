@@ -26,10 +26,15 @@ class GradientSlots:
     def hook(self, slot: int) -> Any:
         return functools.partial(self.arrived.__setitem__, slot)
 
+    def retire(self, slot: int) -> None:
+        """Takes the hook from all nodes that have it."""
+        if (carrier := self._carriers.pop(slot, None)) is not None:
+            carrier._backward_hooks.clear()
+
     def end_pass(self, *, may_run_again: bool) -> dict[int, Any]:
         """Gives up the gradients that have arrived."""
         arrived = self.arrived.copy()
         self.arrived.clear()
         for slot in self._carriers.keys() - (() if may_run_again else arrived):
-            self._carriers.pop(slot)._backward_hooks.clear()
+            self.retire(slot)
         return arrived

@@ -119,7 +119,7 @@ class ModelWatcher:
         if self._sentry.wants_values:
             trace.reduce_held()
         elif len(roots) == 1 and is_host_number(self._torch, roots[0]):
-            trace.thin_out(roots[0].item())
+            trace.thin_out(roots[0].item(), self.model.custom_layers)
 
     def before_other_gradients(self) -> None:
         """Those of `autograd.grad`, which may run any part of the graph and keep it."""
