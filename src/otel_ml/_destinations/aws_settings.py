@@ -20,7 +20,7 @@ class AwsDestination(Destination):
     options: Mapping[str, str]  # Of its address.
 
     def can_load_elsewhere(self) -> bool:
-        return not _is_mocked()
+        return not (_is_mocked() or _asks_for_code(self.options.get("profile")))
 
     def is_sure_to_load(self) -> bool:
         """It never refuses a setting: botocore is asked about whatever looks unusual."""
@@ -34,7 +34,7 @@ class AwsDestination(Destination):
                 importlib.util.find_spec("boto3") is not None
                 and all(_REGION.fullmatch(region) for region in regions if region)
                 and all(map(_ENDPOINT.fullmatch, _endpoints()))
-                and _known_profiles() >= {one for one in profiles if one is not None}
+                and _known_profiles().keys() >= {one for one in profiles if one is not None}
             )
         except (ImportError, ValueError, configparser.Error):
             return False
@@ -44,18 +44,35 @@ def _endpoints() -> list[str]:
     return [os.environ[name] for name in os.environ if name.startswith("AWS_ENDPOINT_URL")]
 
 
-def _known_profiles() -> set[str]:
-    """Raises configparser.Error or ValueError if a file cannot be parsed."""
-    configured = _sections("AWS_CONFIG_FILE", "~/.aws/config")
-    named = {one.removeprefix("profile ") for one in configured if one.startswith("profile ")}
-    with_keys = _sections("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")
-    return named | with_keys | (configured & {"default"})
+def _asks_for_code(profile: str | None) -> bool:
+    """Whether botocore will ask for an MFA code at the terminal, which a helper does not have."""
+    try:
+        profiles = _known_profiles()
+    except (ValueError, configparser.Error):
+        return False
+    chosen = os.environ.get("AWS_DEFAULT_PROFILE") or os.environ.get("AWS_PROFILE") or "default"
+    settings = profiles.pop(profile or chosen, {})
+    while settings and "mfa_serial" not in settings:
+        settings = profiles.pop(settings.get("source_profile", ""), {})
+    return bool(settings)
 
 
-def _sections(variable: str, default: str) -> set[str]:
+def _known_profiles() -> dict[str, dict[str, str]]:
+    """With their settings. Raises configparser.Error or ValueError if a file cannot be parsed."""
+    profiles = {
+        name.removeprefix("profile "): settings
+        for name, settings in _sections("AWS_CONFIG_FILE", "~/.aws/config").items()
+        if name == "default" or name.startswith("profile ")
+    }
+    for name, settings in _sections("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials").items():
+        profiles.setdefault(name, {}).update(settings)
+    return profiles
+
+
+def _sections(variable: str, default: str) -> dict[str, dict[str, str]]:
     parser = configparser.RawConfigParser()
     parser.read(os.path.expanduser(os.path.expandvars(os.environ.get(variable, default))))
-    return set(parser.sections())
+    return {name: dict(parser[name]) for name in parser.sections()}
 
 
 def _is_mocked() -> bool:

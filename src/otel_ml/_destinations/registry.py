@@ -123,8 +123,8 @@ def open_one(target: Any, latest: LatestValues, *, for_job: bool = False) -> Des
 
 
 def _has_own_network() -> bool:
-    """Whether the program has put its own sockets or certificates in, or replays its requests."""
-    for module, name in (("socket", "socket"), ("ssl", "SSLContext")):
+    """Whether the program has put its own sockets, DNS or certificates in, or replays requests."""
+    for module, name in (("socket", "socket"), ("socket", "getaddrinfo"), ("ssl", "SSLContext")):
         if module in sys.modules and getattr(sys.modules[module], name).__module__ != module:
             return True
     return "vcr" in sys.modules

@@ -29,6 +29,7 @@ from otel_ml._ship.follower import Follower
 from otel_ml._ship.shipper import Shipper
 from otel_ml._ship.state import ShipperState
 from otel_ml._ship.trouble import Trouble
+from otel_ml._storage import aws
 
 # A silent helper is woken at each look, is later asked for a sign of life, and at last replaced.
 # Looks are counted, and not seconds, since a scheduler may suspend both processes together.
@@ -60,7 +61,8 @@ class RemoteShipper:
     """Has `Shipper`'s interface. Its thread sleeps until the helper has news or a question.
 
     If this process is killed, the helper goes on sending for `timeout_s`. `surroundings` are
-    given by a process that sends on another's behalf.
+    given by a process that sends on another's behalf, and so is `state`, which holds until a
+    sender has looked at the journals.
     """
 
     def __init__(
@@ -73,13 +75,14 @@ class RemoteShipper:
         latest: LatestValues,
         timeout_s: float,
         surroundings: Surroundings | None = None,
+        state: ShipperState | None = None,
     ) -> None:
         self.destination, self.surroundings = destination, surroundings or Surroundings.now()
         self.signals, self.keeps_history = destination.signals, destination.keeps_history
         self._root, self._health, self._produced = root, health, produced
         self._latest, self._timeout_s = latest, timeout_s
-        self._keys = current_keys if surroundings is None else lambda: self.surroundings.settings
-        self._state, self._cursors = ShipperState(), dict[Path, Cursor]()
+        self._is_own = surroundings is None
+        self._state, self._cursors = state or ShipperState(), dict[Path, Cursor]()
         self._pages: Iterator[str] = iter(())
         self._flushes: dict[int, threading.Event] = {}
         self._numbers = itertools.count()
@@ -118,8 +121,9 @@ class RemoteShipper:
         with self._changing:
             self._flushes[number] = done = RelayedEvent(give_up)
             self._ask_for_flush(number, done)
+            if self._line:
+                self._signal(signal.SIGCONT)
         self._retry.set()
-        self._signal(signal.SIGCONT)
         return done
 
     def hurry(self) -> None:
@@ -225,6 +229,8 @@ class RemoteShipper:
                 "no helper process can send it, and this process's AWS, OTLP or proxy variables "
                 "have changed since init(), or name files in a directory that it has left"
             )
+        if not self._is_own:
+            aws.key_variables.set(self.surroundings.settings)
         destination = registry.open_one(self.destination.address, self._latest)
         destination.name = self._name
         local = Shipper(destination, self._root, self._health, self._produced, gentle=True)
@@ -257,14 +263,17 @@ class RemoteShipper:
             self._was_full = True
 
     def _changeable(self) -> Message:
-        return {"produced": self._produced(), "keys": self._keys()}
+        keys = current_keys() if self._is_own else self.surroundings.settings
+        return {"produced": self._produced(), "keys": keys}
 
     def _signal(self, number: int) -> None:
-        if self._line and self._helper:
-            pid = self._pid = self._pid or shipping_helpers.pid_of(self._helper)
-            with contextlib.suppress(OSError):
-                if pid:
-                    os.kill(pid, number)
+        """On our own thread, or with `_changing` held: the number must be this helper's."""
+        assert self._helper
+        if self._pid is None or number != signal.SIGCONT:
+            self._pid = shipping_helpers.pid_of(self._helper)
+        with contextlib.suppress(OSError):
+            if pid := self._pid:
+                os.kill(pid, number)
 
     def _listen(self, line: socket.socket) -> bool:
         """Returns True once the helper is gone, and False if it will not serve us."""

@@ -30,6 +30,7 @@ NICENESS = 5
 # A job whose GIL is held does not answer, and what it has written is sent all the same.
 ANSWER_S = 1.0
 LONGEST_AFTER_KILL_S = 60.0
+RETELL_S = 0.25
 MAX_UNTOLD = 1000
 NEWS_PER_MESSAGE = 8
 TEXT_CHARS = 1500
@@ -54,6 +55,7 @@ class ServedShipper:
         self._moved: dict[str, Message] = {}  # Cursors, by their journal.
         self._last_cursor: tuple[Path, Message] | None = None
         self._told: ShipperState | None = None
+        self._was_full = False
         self._telling = threading.RLock()
         all_shippers.append(self)
 
@@ -61,6 +63,9 @@ class ServedShipper:
         """Whatever goes wrong here, the job sees the line close, and sends in another way."""
         try:
             if (request := messages.receive(self._line)) is None:
+                return
+            # As for a rank in a container. With no journal in sight, all would seem to be sent.
+            if not os.path.isdir(request["root"]):
                 return
             if not self._enter(Surroundings(*request["surroundings"])):
                 messages.send(self._line, "refused")
@@ -126,7 +131,7 @@ class ServedShipper:
 
     def _follow_job(self, shipper: Shipper) -> bool:
         """Returns whether it took its leave. If not, it was killed."""
-        while message := messages.receive(self._line):
+        while message := self._next_message():
             self._take_note(message)
             match message["kind"]:
                 case "answer":
@@ -142,6 +147,13 @@ class ServedShipper:
                 case "leaving":
                     return True
         return False
+
+    def _next_message(self) -> Message | None:
+        """The job may be waiting for news that did not fit, and the next round be far off."""
+        while not messages.is_ready(self._line.fileno(), RETELL_S):
+            if self._was_full:
+                self._tell(None)
+        return messages.receive(self._line)
 
     def _take_note(self, message: Message) -> None:
         self._produced = max(self._produced, message.get("produced", 0))
@@ -167,12 +179,13 @@ class ServedShipper:
                 cursor = self._shipper.account.cursor(moved).as_stored()
                 if (moved, cursor) != self._last_cursor:
                     self._moved[str(moved)], self._last_cursor = cursor, (moved, cursor)
-            state = self._shipper.state
+            state, self._was_full = self._shipper.state, False
             while self._is_connected and (self._news or self._moved or state != self._told):
                 news = [self._news.popleft() for _ in range(min(len(self._news), NEWS_PER_MESSAGE))]
                 cursors = dict(itertools.islice(self._moved.items(), NEWS_PER_MESSAGE))
                 if not messages.send(self._line, "state", state=state, news=news, cursors=cursors):
                     self._news.extendleft(reversed(news))
+                    self._was_full = True
                     return
                 self._told = state
                 for journal in cursors:

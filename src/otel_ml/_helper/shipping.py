@@ -10,8 +10,11 @@ from otel_ml._destinations.latest import LatestValues
 from otel_ml._helper.messages import Message
 from otel_ml._helper.remote_shipper import RemoteShipper
 from otel_ml._helper.surroundings import KEY_VARIABLES, Surroundings, current_keys
+from otel_ml._ship.account import Account
+from otel_ml._ship.backlog import find_journals
 from otel_ml._ship.delivery import Delivery
 from otel_ml._ship.destination import Destination
+from otel_ml._ship.state import ShipperState
 
 
 def describe(takers: Sequence[object]) -> list[Message]:
@@ -53,11 +56,25 @@ def _ship_one(described: Message, deadline: Deadline) -> list[str]:
         surroundings[to] = Surroundings(one["directory"], one["settings"], others)
 
     def make(to: Destination, root: Path, health: Health, size: Callable[[], int]) -> RemoteShipper:
-        own, latest = surroundings[to], LatestValues()
-        return RemoteShipper(to, root, health, size, latest=latest, timeout_s=0, surroundings=own)
+        return RemoteShipper(
+            *(to, root, health, size),
+            latest=LatestValues(),
+            timeout_s=0,
+            surroundings=surroundings[to],
+            state=_state_on_disk(to, root),
+        )
 
     folder, directory = Path(described["folder"]), Path(described["directory"])
     delivery = Delivery(folder, directory, list(surroundings), Health(), make_shipper=make)
     delivery.start()
     delivery.close(deadline)
     return delivery.unsent()
+
+
+def _state_on_disk(to: Destination, root: Path) -> ShipperState:
+    """What is left if no sender starts in time."""
+    try:
+        waiting_bytes = Account(to, root).of(find_journals(root))["waiting_bytes"]
+    except OSError:
+        waiting_bytes = 0
+    return ShipperState(others_waiting_bytes=waiting_bytes)

@@ -9,6 +9,7 @@ import contextlib
 import json
 import os
 import socket
+import struct
 import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -31,7 +32,7 @@ def connect(refused: Collection[HelperFolder]) -> tuple[HelperFolder, socket.soc
         for folder in _listed():
             if folder not in refused:
                 with contextlib.suppress(OSError):
-                    return folder, messages.connect(folder)
+                    return folder, _connect_to_own(folder)
         if starting.adopts_orphans():
             raise OSError("this process would have to wait for it")
         folder = starting.start_program("shipping_main")
@@ -48,6 +49,16 @@ def pid_of(folder: HelperFolder) -> int | None:
         if process.is_alive(identity := json.loads(folder.identity.read_text())):
             return int(identity["pid"])
     return None
+
+
+def _connect_to_own(folder: HelperFolder) -> socket.socket:
+    """Anyone may take the name of a helper that has ended, and would be sent the environment."""
+    line = messages.connect(folder)
+    _, user, _ = struct.unpack("iII", line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    if user != os.geteuid():
+        line.close()
+        raise OSError("it is another user's")
+    return line
 
 
 def _shared_folder() -> Path | None:

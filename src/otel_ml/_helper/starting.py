@@ -60,7 +60,7 @@ def start_program(main: str) -> HelperFolder:
     """Like `start`. `main` is the module of this package whose `serve` the process runs."""
     if sys.platform != "linux":
         raise OSError("it needs Linux")
-    if getattr(sys, "frozen", False) or not Path(sys.executable).name.startswith("py"):
+    if getattr(sys, "frozen", False) or not Path(sys.executable or "").name.startswith("py"):
         raise OSError(f"{sys.executable!r} is no plain Python")
     folder = _new_folder()
     try:
@@ -69,7 +69,8 @@ def start_program(main: str) -> HelperFolder:
             listener.bind(folder.address)
             listener.listen(1024)
             arguments = [str(folder.path), str(listener.fileno()), str(os.getpid())]
-            arguments += map(os.path.abspath, sys.path)
+            # Imports pass over an entry that is no text, such as the None of an unset variable.
+            arguments += (os.path.abspath(one) for one in sys.path if isinstance(one, str))
             program = _PROGRAM.format(main=main)
             subprocess.call(
                 ["/bin/sh", "-c", _DETACH, "sh", sys.executable, "-I", "-c", program, *arguments],
