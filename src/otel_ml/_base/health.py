@@ -89,16 +89,16 @@ class Health:
             with contextlib.suppress(IndexError):  # Another thread took the last one.
                 log.warning("otel_ml: %s", self._unlogged.popleft())
 
-    def guard(self, stage: str) -> "_Guard":
+    def guard(self, stage: str) -> "_StageGuard":
         """Turn an exception that nobody expected into a failure, logged with its traceback."""
-        return _Guard(self, stage)
+        return _StageGuard(self, stage)
 
     def note_bug(self, stage: str, error: Exception) -> None:
         kind = type(error).__name__
         self.fail(f"{stage}:{kind}", f"{stage} failed: {kind}: {error}", bug=error)
 
 
-class _Guard:
+class _StageGuard:
     """A class, since the recorder enters many at each tick, and a generator costs far more."""
 
     __slots__ = ("_health", "_stage")
