@@ -86,20 +86,18 @@ class LogMaker:
     def __init__(self, origin: Origin, trace_id: Callable[[], str | None]) -> None:
         self.resource, self._trace_id = Resource(origin.resource), trace_id
 
-    def __call__(self, record: Record) -> LogRecord:
+    def __call__(self, record: Record) -> ReadWriteLogRecord:
         subject = record.subject
-        return _UnsharedLog(
+        log = _UnsharedLog(
             timestamp=record.time_ns,
             observed_timestamp=record.time_ns,
             context=_context_of(self._trace_id(), subject.run) if subject else NO_TRACE,
             body=kinds.kind_of(record).encode(record),
-            attributes=_attributes_of(record),
             event_name=kinds.event_name_of(record),
         )
-
-    def readable(self, record: Record) -> ReadableLogRecord:
-        """As a processor would hand it to an exporter."""
-        return ReadableLogRecord(self(record), self.resource, _SCOPE)
+        made = ReadWriteLogRecord(log, self.resource, _SCOPE, _NO_LIMITS)
+        log.attributes = _attributes_of(record)  # Afterwards, since these need no cleaning.
+        return made
 
 
 def _attributes_of(record: Record) -> dict[str, Any]:
@@ -127,8 +125,6 @@ class Pipeline:
         trace_id: Callable[[], str | None] = lambda: None,
     ) -> None:
         self.seq, self._make_log = seq, LogMaker(origin, trace_id)
-        # The processor takes each log out at once. A new one would check our attributes again.
-        self._carrier = ReadWriteLogRecord(LogRecord(), self._make_log.resource, _SCOPE, _NO_LIMITS)
         self._sink = _Sink(journal, health)
         self._logs = BatchLogRecordProcessor(_LogExporter(self._sink), **_BATCHING)
         self._spans = BatchSpanProcessor(_SpanExporter(self._sink), **_BATCHING)
@@ -162,8 +158,7 @@ class Pipeline:
             self._spans.on_end(self._span(kind.encode(record), _attributes_of(record)))
             self._has_spans = True
         else:
-            self._carrier.log_record = self._make_log(record)
-            self._logs.on_emit(self._carrier)
+            self._logs.on_emit(self._make_log(record))
 
     def flush(self) -> None:
         if self._work:

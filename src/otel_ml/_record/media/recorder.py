@@ -141,7 +141,7 @@ class MediaRecorder:
         size = _ENVELOPE_BYTES + len(item.name + item.subject.trial) + len(content.data)
         if size >= self.journal.batch_bytes:  # If it finds no room, the small ones still may.
             self._write_batch()
-        self._batch.append(self._make_log.readable(record))
+        self._batch.append(self._make_log(record))
         self._batch_bytes += size
         self._batch_room += item.size
 
