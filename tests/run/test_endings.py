@@ -5,10 +5,11 @@ import pathlib
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
-from otel_ml._helper import endings
+from otel_ml._helper import endings, messages, served
 from otel_ml._helper.messages import HelperFolder
 from support import terminal, wait_for
 from support.aws import aws  # noqa: F401
@@ -231,3 +232,29 @@ def test_a_kill_just_after_a_trial_has_ended_does_not_leave_it_lost():
         "done": ("finished", None),
     }
     assert "in fail" in terminal.run("show", "stored").out  # Only its own end has the traceback.
+
+
+def test_an_end_has_the_time_that_it_happened_however_late_the_helper_turns_to_it(
+    tmp_path, script, monkeypatch
+):
+    ends = []
+    monkeypatch.setattr(served.Witness, "wants", lambda *_: True)
+    monkeypatch.setattr(served.Witness, "exit", lambda _, time_ns, status: ends.append(time_ns))
+    with messages.new_socket() as listener:
+        listener.bind("line")
+        listener.listen()
+        child = script("""
+            from otel_ml._helper import messages
+            line = messages.new_socket()
+            line.connect("line")
+            input()
+        """)
+        process = served.ServedProcess(listener.accept()[0], HelperFolder(tmp_path))
+    killed_ns = time.time_ns()
+    child.kill()
+    wait_for(lambda: process._hang_up.time_ns)
+    turned_to_it_ns = time.time_ns()
+
+    process.run()
+
+    assert killed_ns < ends[0] < turned_to_it_ns

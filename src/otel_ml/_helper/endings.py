@@ -5,6 +5,8 @@ import ctypes
 import fcntl
 import os
 import re
+import select
+import socket
 import struct
 import threading
 import time
@@ -88,6 +90,31 @@ class ProcessHandle:
         except OSError:
             return None
         return fields if fields and self._started in (None, fields[_STARTED]) else None
+
+
+class HangUp:
+    """Notes when a connection's other end closes, on a thread that does nothing else.
+
+    The order of the ranks' ends says which one failed, so it must not depend on who is busy.
+    """
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self.time_ns: int | None = None
+        self._thread = threading.Thread(target=self._wait, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """Before the connection is closed."""
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
+        self._thread.join()
+
+    def _wait(self) -> None:
+        waiting = select.poll()
+        waiting.register(self._connection, select.POLLRDHUP)
+        waiting.poll()
+        self.time_ns = time.time_ns()
 
 
 class MemoryKills:

@@ -37,6 +37,7 @@ class ServedProcess:
         peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         self._connection, self._folder = connection, folder
         self._process = endings.ProcessHandle(struct.unpack("3i", peer)[0])
+        self._hang_up = endings.HangUp(connection)
         self._memory_kills = endings.memory_kills_of(self._process.pid)
         self._witness = Witness()
         self._output = PrintedOutput(self._witness.line)
@@ -190,7 +191,7 @@ class ServedProcess:
         return self._has_left or self._process.has_ended
 
     def _see_end(self) -> None:
-        gone_ns, gone = time.time_ns(), time.monotonic()
+        gone_ns, gone = self._hang_up.time_ns or time.time_ns(), time.monotonic()
         while not self._process.has_ended:  # It is freeing its memory, or runs another program.
             time.sleep(0.005 if time.monotonic() - gone < 10 else TICK_S)
             self._output.make_lines(time.time_ns())
@@ -211,7 +212,7 @@ class ServedProcess:
         self._witness.close()
         if self._beat:  # A line that only asks for compaction is not the process's own.
             self._folder.exit_note(self._process.pid).unlink(missing_ok=True)
-        for resource in (self._dumps, self._process, self._connection):
+        for resource in (self._dumps, self._process, self._hang_up, self._connection):
             if resource:
                 resource.close()
 
