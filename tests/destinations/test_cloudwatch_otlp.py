@@ -20,7 +20,8 @@ from otel_ml._destinations.cloudwatch_otlp.route import OtlpRoute
 from otel_ml._destinations.cloudwatch_otlp.transport import SignedTransport
 from otel_ml._format.attributes import unwrap
 from otel_ml._model.console import ConsoleLine
-from otel_ml._model.records import Sample, Span
+from otel_ml._model.life_cycle import RunEnd
+from otel_ml._model.records import RunKey, Sample, Span
 from otel_ml._ship.destination import Batch, TooLarge
 from support import cli, terminal, wait_for
 from support.cloudwatch_otlp import (
@@ -518,3 +519,15 @@ def test_the_estimate_counts_each_point_with_its_name_and_resource(cloudwatch, j
     assert usual["logs_bytes"] == usual["spans_bytes"] == 0 < everything["spans_bytes"]
     assert 60_000 < everything["logs_bytes"] < 120_000
     assert "MiB" in terminal.run("cloudwatch", "cost", "data", "--send-to", TO).line("exp")
+
+
+def test_an_end_that_only_a_helper_recorded_costs_nothing(journal):
+    with journal("seen") as helper:
+        subject = RunKey("t", "1" * 16, 0)
+        helper.submit(RunEnd.of(helper.origin, subject, time.time_ns(), status="finished"))
+    with journal("trained") as rank:
+        rank.start_run("t").end("finished")
+
+    rows = terminal.run("cloudwatch", "cost", "data", "--send-to", TO, "--json").json()
+
+    assert [row["experiment"] for row in rows] == ["trained"]

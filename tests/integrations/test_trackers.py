@@ -1,5 +1,6 @@
 """Copies of what a script logs, compared with what the real trackers have stored."""
 
+import contextlib
 import json
 import math
 import signal
@@ -340,9 +341,14 @@ def test_mlflow_values_and_params_equal_its_store():
 
 def test_mlflows_samples_of_the_machine_are_left_out(monkeypatch):
     monkeypatch.setenv("MLFLOW_SYSTEM_METRICS_SAMPLING_INTERVAL", "0.05")
+
+    def has_samples(run):
+        with contextlib.suppress(ValueError):  # MLflow's reader met a file that is still empty.
+            return len(mlflow.get_run(run.info.run_id).data.metrics) > 1
+
     with init(), mlflow.start_run(log_system_metrics=True) as run:
         mlflow.log_metric("system/mine", 1, 5)
-        wait_for(lambda: len(mlflow.get_run(run.info.run_id).data.metrics) > 1)
+        wait_for(lambda: has_samples(run))
 
     assert ours() == {"system/mine": [(5, 1)]}
 

@@ -80,6 +80,8 @@ class _WriterVolume:
         rank, labels = (subject.trial, subject.rank), _rank_labels(subject)
         first_ns = record.times_ns[0] if isinstance(record, Block) else record.time_ns
         if rank not in self.ranks:
+            if isinstance(record, RunEnd):  # A helper saw it, and helpers publish no values.
+                return
             self.ranks[rank] = alive = _Lifetime(first_ns, first_ns)
             for name in _OF_EACH_RANK:
                 self._start((name, rank), record.origin, name, labels, alive, first_ns)
