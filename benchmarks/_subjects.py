@@ -8,6 +8,7 @@ import contextlib
 import importlib
 import itertools
 import json
+import multiprocessing
 import os
 import pathlib
 import random
@@ -20,7 +21,7 @@ import psutil
 
 PEER_PYTHON = pathlib.Path(__file__).parents[1] / "build/peers/bin/python"
 PEERS = ("trackio", "wandb", "mlflow")
-BARE_STEPS = 1500  # Before the logger opens, and again after it has closed.
+TURN, BARE_TURN = 50, 10  # Steps.
 NAMES = [f"train/m{number}" for number in range(10)]
 RULES = (
     "nonfinite()",
@@ -119,8 +120,8 @@ class OtherProcesses:
     """Those that the logger started. Our helper is no child: it has our id as an argument."""
 
     def __init__(self):
-        me = psutil.Process()
-        self._tops = me.children()
+        me, own = psutil.Process(), [one.pid for one in multiprocessing.active_children()]
+        self._tops = [one for one in me.children() if one.pid not in own]
         for one in psutil.process_iter(["cmdline"]):
             words = one.info["cmdline"] or []
             if str(me.pid) in words and any("otel_ml._helper" in word for word in words):
@@ -197,7 +198,16 @@ def loop(logger, folder, steps, backlog=0, gate=None, **options):
         pass
 
     products = round(100 * 1e-3 / statistics.median(train(100, 100, nothing)[0]))
-    before, work_before = train(BARE_STEPS, products, nothing)
+    core = {min(os.sched_getaffinity(0))}
+    ours, theirs = multiprocessing.Pipe()
+
+    def bare_twin():
+        os.sched_setaffinity(0, core)
+        while theirs.recv():
+            train(1, products, nothing)  # The first step of a turn finds the caches cold.
+            theirs.send(train(BARE_TURN, products, nothing))
+
+    multiprocessing.get_context("fork").Process(target=bare_twin, daemon=True).start()
     report, close = logger(folder, **options)
     others = OtherProcesses()
     others_start_s = others.wait_until_started()
@@ -207,18 +217,29 @@ def loop(logger, folder, steps, backlog=0, gate=None, **options):
             time.sleep(0.02 if step % 1000 == 0 else 0)
         time.sleep(1)
         pathlib.Path(gate).touch()
-    wall, work = train(steps, products, report)
-    others_cpu_s, others_mb = others.cpu_s() - others_start_s, others.memory_mb()
+    os.sched_setaffinity(0, core)  # Of this thread alone: the logger's may use any core.
+    firsts, turns, bare_turns, began = [], [], [], time.perf_counter()
+    for _ in range(steps // TURN):
+        firsts += train(1, products, report)[0]
+        turns.append(train(TURN - 1, products, report))
+        ours.send(True)
+        bare_turns.append(ours.recv())
+    others_share = (others.cpu_s() - others_start_s) / (time.perf_counter() - began)
+    others_mb = others.memory_mb()
+    ours.send(False)
     close()
-    after, work_after = train(BARE_STEPS, products, nothing)
-    bare = before + after
+    (wall, work), (bare, bare_work) = map(joined, (turns, bare_turns))
     return {
         "mean_step": statistics.fmean(wall) / statistics.fmean(bare),
-        "per_cpu": (sum(wall) / work) / (sum(bare) / (work_before + work_after)),
-        "worst_ms": max(wall) * 1e3,
-        "others_%": 100 * others_cpu_s / sum(wall),
+        "per_cpu": (sum(wall) / work) / (sum(bare) / bare_work),
+        "worst_ms": max(firsts + wall) * 1e3,
+        "others_%": 100 * others_share,
         "others_mb": others_mb,
     }
+
+
+def joined(turns):
+    return [step for wall, _ in turns for step in wall], sum(work for _, work in turns)
 
 
 def read(logger, folder):

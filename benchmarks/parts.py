@@ -270,7 +270,9 @@ def beside_a_loop(scratch):
     for name, results in zip(
         ("on", "off"), in_turns(lambda: loop(1), lambda: loop(0)), strict=True
     ):
-        mean, worst = (median(results, operator.itemgetter(key)) for key in ("per_cpu", "worst_ms"))
+        mean, worst = (
+            median(results, operator.itemgetter(key)) for key in ("mean_step", "worst_ms")
+        )
         print(f"A 1 ms step with compaction {name}: {mean:.3f}x, worst {worst:.1f} ms")
 
 

@@ -6,11 +6,13 @@ once a logger's other processes have started; the CPU time of that is `others_st
 
 Burst: 20,000 reports with no pause. CPU is that of all threads and processes, closing included.
 
-Loop: 3,000 steps of 1 ms of NumPy. `mean_step` is their wall time over that of 3,000 bare steps,
-half of them before the logger opens and half after it has closed. A shared machine's speed wanders
-between those, which the standard error and the floor's row show. `per_cpu` first divides each wall
-time by the CPU time of the steps' own work. That cancels the wandering, and also hides what a
-logger costs the work in cold caches. `others_%` is the other processes' share of a core.
+Loop: 3,000 steps of 1 ms of NumPy. `mean_step` is their wall time over that of the same step in a
+forked process with no logger. A shared machine's speed wanders by several percent within a second,
+so the two take turns on one core, of 50 steps and 10, and each turn's first step is left out of the
+mean. The logger's threads and processes go on throughout: they have a sixth fewer reports than
+without turns, and what they cost the other core's work is in both times. `per_cpu` first divides
+each wall time by the CPU time of the steps' own work, which is steadier and hides the cost of cold
+caches. `others_%` is the share of a core that the logger's other processes take.
 
 "All on" adds OTLP, S3, CloudWatch and five alarms. "Draining" starts the loop as the OTLP receiver
 comes back from an outage of 100,000 reports. "Longer" runs 35,000 steps, which takes in the second
