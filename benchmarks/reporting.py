@@ -44,7 +44,7 @@ SUBJECTS = {
     "trackio": ("trackio", {}, 3),
     "trackio, longer": ("trackio", LONGER, 3),
     "W&B": ("wandb", {}, 3),
-    "MLflow": ("mlflow", {}, 3),
+    "MLflow": ("mlflow", {}, 1),
     "stock OTel": ("stock_otel", {}, 3),
 }
 BURST_COLUMNS = ("call_us", "cpu_us", "bytes", "kept", "import_ms", "init_ms", "others_start_s")
