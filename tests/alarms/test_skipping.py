@@ -6,8 +6,9 @@ import random
 import pytest
 
 import otel_ml
-from otel_ml._alarms.engine import monitor, outlook, verdicts
+from otel_ml._alarms.engine import monitor, outlook, skipping, verdicts
 from otel_ml._alarms.engine.evaluator import Evaluator
+from otel_ml._alarms.engine.stretch import BlockStretch
 from otel_ml._alarms.language import expression
 from otel_ml._model.life_cycle import TRIAL_START, RunEnd, RunStart
 from otel_ml._model.records import RunKey, Sample, Samples
@@ -127,8 +128,8 @@ def test_every_value_and_verdict_was_foreseen(seed, monkeypatch):
         f"not ({chance.choice(texts)} or {flag}) and {chance.choice(texts)}" for flag in FLAGS
     ]
 
-    def take_rows(self, case, stretches, signs):
-        scope, rule, stretch = case.scope, self.rule, stretches.get(0, len(signs))
+    def judge_each(self, case, block, signs, start, end):
+        scope, rule, stretch = case.scope, self.rule, BlockStretch(block, start, end, self._pause)
         foreseen = []
         for node in () if scope.stale(scope.now) else expression.walk(rule.condition):
             if expression.is_condition(node):
@@ -138,7 +139,7 @@ def test_every_value_and_verdict_was_foreseen(seed, monkeypatch):
             for early in (False, True):
                 bounds = outlook._number(node, rule.slots, early)(scope, stretch)
                 foreseen.append((node, verdicts._number(node, rule.slots, early), bounds))
-        for time in self._feed(scope, stretches.block, signs, 0, len(signs)):
+        for time in self._feed(scope, block, signs, start, end):
             scope.now = max(scope.now, time)
             for node, read, expected in foreseen:
                 value = read(scope)
@@ -150,7 +151,8 @@ def test_every_value_and_verdict_was_foreseen(seed, monkeypatch):
                     assert expected.low <= value <= expected.high, node
         checked.append(len(foreseen))
 
-    monkeypatch.setattr(monitor.Monitor, "_take_rows", take_rows)
+    monkeypatch.setattr(skipping, "MIN_SKIPPED", math.inf)
+    monkeypatch.setattr(monitor.Monitor, "_judge_each", judge_each)
     play([otel_ml.Alarm(f"a{n}", when) for n, when in enumerate([*texts, *FLAGS])], records)
 
     assert sum(checked) > 100
@@ -165,10 +167,10 @@ def test_skipping_changes_nothing(seed, monkeypatch):
         for n, when in enumerate(conditions(chance, records))
     ]
 
-    skipping = play(alarms, records)
-    monkeypatch.setattr(monitor, "MIN_SKIPPED", math.inf)
+    with_skips = play(alarms, records)
+    monkeypatch.setattr(skipping, "MIN_SKIPPED", math.inf)
 
-    assert skipping == play(alarms, records) != []
+    assert with_skips == play(alarms, records) != []
 
 
 def report_each_second(story, run, start, rows):

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 from otel_ml._alarms.engine import terms, verdicts
 from otel_ml._alarms.engine.columns import BlockColumns
-from otel_ml._alarms.engine.monitor import Change, Monitor, Rule
+from otel_ml._alarms.engine.monitor import Change, Monitor
+from otel_ml._alarms.engine.rule import Rule
 from otel_ml._alarms.engine.stretch import BlockStretches
 from otel_ml._alarms.engine.watched import Turn, WatchedTrial
 from otel_ml._alarms.language import expression, rules

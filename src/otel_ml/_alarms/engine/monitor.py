@@ -1,36 +1,29 @@
 """One alarm over one experiment."""
 
-import collections
 import copy
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from otel_ml._alarms.engine import outlook, terms, verdicts
+from otel_ml._alarms.engine import terms
+from otel_ml._alarms.engine.case import Case
 from otel_ml._alarms.engine.columns import STEP, BlockColumns
-from otel_ml._alarms.engine.stretch import BlockStretch, BlockStretches
+from otel_ml._alarms.engine.rule import Rule
+from otel_ml._alarms.engine.skipping import Skipper
+from otel_ml._alarms.engine.stretch import BlockStretches
 from otel_ml._alarms.engine.terms import AlarmScope, Best, Fixed, Nonfinite, TermState
 from otel_ml._alarms.engine.trigger import Trigger
-from otel_ml._alarms.engine.verdicts import FALSE, TRUE, UNKNOWN
+from otel_ml._alarms.engine.verdicts import TRUE, UNKNOWN
+from otel_ml._alarms.engine.votes import Votes
 from otel_ml._alarms.engine.watched import Turn, WatchedAttempt, WatchedTrial
-from otel_ml._alarms.language import expression, rules
-from otel_ml._alarms.language.expression import Term, Trials
+from otel_ml._alarms.language.expression import Term
 from otel_ml._alarms.language.rules import Alarm
 from otel_ml._model.attempts import Attempt
 from otel_ml._model.records import Samples
 
 MAX_NAMED = 10
-MAX_VETOES = 100
-# For fewer reports than this, bounds cost more than judging each one.
-MIN_SKIPPED = 16
-# A block in which something may happen is tried again in pieces of this many reports.
-PIECE_ROWS = 64
-# After this many pieces in a row that cannot be skipped, trying would only add to the cost.
-MAX_MISSES = 2
-# Each try goes through all of a block's tables.
-MAX_TABLES = 32
 FED_ROWS = 512  # Laying out more at a time would keep the GIL for too long.
 
 Reason = Literal["recovered", "ended", "restarted", "lost"]
@@ -57,93 +50,6 @@ class Change:
         return self.alarm.name, self.alarm.when, self.experiment, trial
 
 
-class Rule:
-    """An alarm, compiled."""
-
-    def __init__(self, alarm: Alarm) -> None:
-        self.alarm, self.condition = alarm, rules.condition(alarm)
-        self.terms = expression.terms(self.condition)
-        nodes = expression.walk(self.condition)
-        self.quantifiers = list(dict.fromkeys(n for n in nodes if isinstance(n, Trials)))
-        self.open_to_veto = expression.open_to_veto(self.condition)
-        self.slots: verdicts.Slots = [*self.terms, *self.quantifiers]
-        self.judge = verdicts.judge(self.condition, self.slots)
-        self.inner = [verdicts.judge(node.condition, self.slots) for node in self.quantifiers]
-        self.outlook = outlook.foresee(self.condition, self.slots)
-        self.inner_outlooks = [outlook.foresee(n.condition, self.slots) for n in self.quantifiers]
-        self.per_trial = expression.is_per_trial(self.condition)
-        self.outlives_trial = expression.outlives_trial(self.condition)
-        # Then unknown means a gap in the data, which must not make it act twice.
-        self.stands_after_end = expression.stands_after_end(self.condition)
-        self.reads_cluster = any((term.name or "").startswith("cluster.") for term in self.terms)
-        metrics = [term for term in self.terms if term.name and not term.is_sample]
-        self.cluster_metrics = metrics if self.reads_cluster else []
-        self.since_ns = 0  # A trial that was last heard before then ran on another cluster.
-
-    def is_foreign(self, trial: WatchedTrial | None) -> bool:
-        return trial is not None and trial.seen < self.since_ns
-
-
-class _Votes(Fixed):
-    """A veto outlives its trial: an early good result must not be forgotten before poor ones.
-
-    One that rests on a result also stands while the trial's verdict is unknown, as after a retry.
-    """
-
-    def __init__(self, node: Trials, *, keeps_vetoes: bool) -> None:
-        super().__init__()
-        self._vetoes: set[str] = set()  # The names of trials that are forgotten.
-        self.votes: dict[WatchedTrial, int] = {}
-        self._counts: collections.Counter[int] = collections.Counter()
-        self._decisive = TRUE if node.quantifier == "any" else FALSE
-        self.veto = self._decisive if keeps_vetoes else None
-        self.standing: set[WatchedTrial] = set()  # Those whose veto rests on a result.
-
-    def vote(self, trial: WatchedTrial, verdict: int | None) -> None:
-        if verdict in (TRUE, FALSE) and verdict != self.veto:
-            self.standing.discard(trial)
-            self._vetoes.discard(trial.name)
-        elif trial in self.standing:
-            verdict = self.veto
-        if (before := self.votes.get(trial)) == verdict:
-            return
-        if before:
-            self._counts[self.votes.pop(trial)] -= 1
-        if verdict:
-            self.votes[trial] = verdict
-            self._counts[verdict] += 1
-        self._count()
-
-    def forget(self, trial: WatchedTrial, *, is_last: bool) -> None:
-        ended_with_veto = trial.ended is not None and self.votes.get(trial, UNKNOWN) == self.veto
-        is_veto = ended_with_veto or trial in self.standing
-        self.standing.discard(trial)
-        self.vote(trial, None)
-        if is_last:
-            self._vetoes.clear()
-        elif is_veto and len(self._vetoes) < MAX_VETOES:
-            self._vetoes.add(trial.name)
-        self._count()
-
-    def _count(self) -> None:
-        if self._counts[self._decisive] or self._vetoes:
-            self.full = float(self._decisive == TRUE)
-        elif self._counts[UNKNOWN] or not self.votes:
-            self.full = math.nan
-        else:
-            self.full = float(self._decisive != TRUE)
-
-
-@dataclass
-class _Case:
-    """What has a verdict: a trial, or the experiment."""
-
-    trial: WatchedTrial | None
-    trigger: Trigger
-    scope: AlarmScope = field(default_factory=AlarmScope)
-    spent: bool = False  # It was firing when it ended, so values that come late do not count.
-
-
 class Monitor:
     """Each trial has its own clock, which its reports and `advance` move forward."""
 
@@ -151,18 +57,19 @@ class Monitor:
         self, rule: Rule, experiment: str, emit: Callable[[Change], None], pause: Callable[[], None]
     ) -> None:
         self.rule, self._experiment, self._emit, self._pause = rule, experiment, emit, pause
-        self._cases: dict[WatchedTrial, _Case] = {}  # Of the judged attempts.
-        self._all_cases: dict[WatchedTrial, dict[WatchedAttempt, _Case]] = {}
+        self._cases: dict[WatchedTrial, Case] = {}  # Of the judged attempts.
+        self._all_cases: dict[WatchedTrial, dict[WatchedAttempt, Case]] = {}
         self._tallies = [
-            _Votes(node, keeps_vetoes=node in rule.open_to_veto) for node in rule.quantifiers
+            Votes(node, keeps_vetoes=node in rule.open_to_veto) for node in rule.quantifiers
         ]
         self._copies = {term: Fixed() for term in rule.terms if term.is_shared}
         self._shared = AlarmScope([terms.make(term) for term in self._copies])
         self._whole = self._case(None)
+        self._skipper = Skipper(rule, self._tallies, self._whole)
 
     def follow(self, trial: WatchedTrial, turn: Turn | None, now: int) -> None:
         """Catch up with a review of the trial. After a turn, `begin` or `end` follows."""
-        known, cases = self._all_cases.get(trial, {}), dict[WatchedAttempt, _Case]()
+        known, cases = self._all_cases.get(trial, {}), dict[WatchedAttempt, Case]()
         for attempt, training in trial.attempts.items():
             before = cases[training] if training else None
             cases[attempt] = known.get(attempt) or self._case_after(before, trial)
@@ -243,11 +150,8 @@ class Monitor:
         # The error that ends a hang also ends the timers around it, and that is no recovery.
         is_firing = case.trigger.firing or self._whole.trigger.firing
         signs = block.starts if is_firing else block.times
-        if len(signs) < MIN_SKIPPED:
-            for time in self._feed(scope, block, signs, 0, len(signs)):
-                self._settle(case, time)
-        else:
-            self._take_rows(case, stretches, signs)
+        for start, end in self._skipper.rows_to_judge(case, stretches, signs):
+            self._judge_each(case, block, signs, start, end)
         if ended:
             self.end(trial, scope.now)
 
@@ -296,13 +200,13 @@ class Monitor:
             case.trigger.set(firing)
         return possible
 
-    def _case(self, trial: WatchedTrial | None) -> _Case:
+    def _case(self, trial: WatchedTrial | None) -> Case:
         own: list[TermState] = [
             self._copies.get(t) or terms.make(t, trial) for t in self.rule.terms
         ]
-        return _Case(trial, Trigger(self.rule.alarm.for_s), AlarmScope([*own, *self._tallies]))
+        return Case(trial, Trigger(self.rule.alarm.for_s), AlarmScope([*own, *self._tallies]))
 
-    def _case_after(self, before: _Case | None, trial: WatchedTrial) -> _Case:
+    def _case_after(self, before: Case | None, trial: WatchedTrial) -> Case:
         case = self._case(trial)
         for slot, state in enumerate(before.scope.states if before else ()):
             if isinstance(state, Best):
@@ -315,62 +219,12 @@ class Monitor:
             if term.function == "step":
                 state.add(None, STEP, scope.now, step, step)
 
-    def _take_rows(self, case: _Case, stretches: BlockStretches, signs: list[int]) -> None:
-        """Skip the whole block, or else piece by piece, and judge each report of what is left."""
-        block, start, count = stretches.block, 0, len(signs)
-        size, misses = count, 0
-        is_regular = len(block.tables) <= MAX_TABLES
-        while is_regular and count - start >= MIN_SKIPPED and misses < MAX_MISSES:
-            if self._tallies:  # A stretch can only keep the votes that have been cast.
-                self._judge_each(case, block, signs, start, start + 1)
-                start += 1
-            end = min(start + size, count)
-            if self._skip(case, stretches.get(start, end), signs):
-                start, misses = end, 0
-            elif end - start > PIECE_ROWS:
-                size = PIECE_ROWS
-            else:
-                self._judge_each(case, block, signs, start, end)
-                start, misses = end, misses + 1
-        self._judge_each(case, block, signs, start, count)
-
     def _judge_each(
-        self, case: _Case, block: BlockColumns, signs: list[int], start: int, end: int
+        self, case: Case, block: BlockColumns, signs: list[int], start: int, end: int
     ) -> None:
         for first in range(start, end, FED_ROWS):
             for time in self._feed(case.scope, block, signs, first, min(first + FED_ROWS, end)):
                 self._settle(case, time)
-
-    def _skip(self, case: _Case, stretch: BlockStretch, signs: list[int]) -> bool:
-        """Take in the stretch at once, if none of it can fire, clear or change a vote."""
-        scope, decided = case.scope, case if self.rule.per_trial else self._whole
-        if case.spent or scope.stale(scope.now) or self.rule.is_foreign(case.trial):
-            return False
-        if self._tallies and not self._keeps_votes(case, stretch):
-            return False
-        until = max(decided.scope.now, scope.now, stretch.last_time)
-        if not decided.trigger.passes(self.rule.outlook(decided.scope, stretch), until):
-            return False
-        for state in scope.states:
-            state.extend(stretch)
-        block, time = stretch.block, stretch.last_time
-        sign = time if signs is block.times else max(signs[stretch.start : stretch.end])
-        _reported(scope, time, sign, block.steps[stretch.end - 1])
-        scope.now, decided.scope.now = max(scope.now, time), until
-        return True
-
-    def _keeps_votes(self, case: _Case, stretch: BlockStretch) -> bool:
-        trial, scope = case.trial, case.scope
-        assert trial
-        if trial.is_gone(max(scope.now, stretch.last_time)):
-            return False
-        for foresee, tally in zip(self.rule.inner_outlooks, self._tallies, strict=True):
-            if (verdict := foresee(scope, stretch)) not in (TRUE, FALSE, UNKNOWN):
-                return False
-            is_new_veto = verdict == tally.veto and trial not in tally.standing
-            if is_new_veto and foresee(self._results_of(scope), stretch) & verdict:
-                return False
-        return True
 
     def _feed(
         self, scope: AlarmScope, block: BlockColumns, signs: list[int], start: int, end: int
@@ -387,11 +241,11 @@ class Monitor:
         for time, sign, step, row_points in reports:
             for state, name, value in row_points:
                 state.add(block.rank, name, time, step, value)
-            _reported(scope, time, sign, step)
+            scope.note_report(time, sign, step)
             yield time
             self._pause()
 
-    def _settle(self, case: _Case, now: int, reason: Reason = "recovered") -> None:
+    def _settle(self, case: Case, now: int, reason: Reason = "recovered") -> None:
         if now > case.scope.now:
             case.scope.now = now
         if self._tallies:
@@ -401,7 +255,7 @@ class Monitor:
         else:
             self._decide(self._whole, case.scope.now)
 
-    def _vote(self, case: _Case) -> None:
+    def _vote(self, case: Case) -> None:
         trial, scope = case.trial, case.scope
         assert trial
         for judge, tally in zip(self.rule.inner, self._tallies, strict=True):
@@ -410,7 +264,7 @@ class Monitor:
             if verdict == UNKNOWN and not is_over and trial.is_gone(scope.now):
                 verdict, is_over = judge(replace(scope, ended=True)), True
             is_new_veto = verdict == tally.veto and trial not in tally.standing
-            if is_new_veto and judge(self._results_of(scope)) == verdict:
+            if is_new_veto and judge(self.rule.results_of(scope)) == verdict:
                 tally.standing.add(trial)
             # A trial that will never report again, or only holds others, must not block a verdict.
             absent = verdict == UNKNOWN and (is_over or trial.has_trials)
@@ -419,12 +273,7 @@ class Monitor:
                 absent = True
             tally.vote(trial, None if absent else verdict)
 
-    def _results_of(self, scope: AlarmScope) -> AlarmScope:
-        """With all else unknown. That a trial was not silent must not be a veto for ever."""
-        own = zip(self.rule.terms, scope.states, strict=False)
-        return replace(scope, states=[state if term.is_result else Fixed() for term, state in own])
-
-    def _decide(self, case: _Case, now: int, reason: Reason = "recovered") -> None:
+    def _decide(self, case: Case, now: int, reason: Reason = "recovered") -> None:
         """`reason` is given if the condition has stopped holding."""
         scope = case.scope
         if now > scope.now:
@@ -439,13 +288,13 @@ class Monitor:
         elif case.trigger.flips(verdict, scope.now):
             self._emit(self._change(case, None if case.trigger.firing else reason))
 
-    def _clear(self, case: _Case, reason: Reason, now: int) -> None:
+    def _clear(self, case: Case, reason: Reason, now: int) -> None:
         case.scope.now = max(case.scope.now, now)
         if case.trigger.firing:
             self._emit(self._change(case, reason))
         case.trigger.set(False)
 
-    def _change(self, case: _Case, cleared: Reason | None) -> Change:
+    def _change(self, case: Case, cleared: Reason | None) -> Change:
         met = (t for tally in self._tallies for t, vote in tally.votes.items() if vote == TRUE)
         among = tuple(itertools.islice(dict.fromkeys(met), MAX_NAMED))
         # An alarm about the experiment shows the values of the first trial that it is about.
@@ -473,11 +322,3 @@ class Monitor:
             unheard_s=unheard_s,
             attempt=first.attempt if first else None,
         )
-
-
-def _reported(scope: AlarmScope, time: int, sign: int, step: int) -> None:
-    scope.step = step
-    if scope.reported is None or time > scope.reported:
-        scope.reported = time
-    if scope.expected is None or sign > scope.expected:
-        scope.expected = sign

@@ -37,6 +37,14 @@ class AlarmScope:
     def stale(self, now: int) -> bool:
         return self.reported is None or (not self.ended and now - self.reported > _METRICS_FRESH)
 
+    def note_report(self, time: int, sign: int, step: int) -> None:
+        """Silence counts from `sign`."""
+        self.step = step
+        if self.reported is None or time > self.reported:
+            self.reported = time
+        if self.expected is None or sign > self.expected:
+            self.expected = sign
+
 
 class TermState:
     """What one term remembers. A source is a rank, or a rank with a sample's attributes."""
