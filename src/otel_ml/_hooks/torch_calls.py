@@ -20,6 +20,8 @@ Leave = Callable[[bool, Any], None]
 # Is given the call's positional and named arguments.
 Enter = Callable[[tuple[Any, ...], dict[str, Any]], Leave | None]
 
+WHOLE_BACKWARD = "accumulate_grad"
+
 
 def hide_from_dynamo(function: Callable[..., Any], *, with_callees: bool = True) -> None:
     """Dynamo will not compile it as a frame of its own. Raises before torch 2.7."""
@@ -29,8 +31,14 @@ def hide_from_dynamo(function: Callable[..., Any], *, with_callees: bool = True)
     frames.set_code_exec_strategy(function.__code__, strategy)
 
 
-class _NotPickled(functools.partial[Any]):
+class _NotPickled:
     """Is None in a pickle: cloudpickle copies a script's own classes, wrappers and all."""
+
+    __slots__ = ("enter", "on_error", "tidy")
+
+    def __init__(self, enter: Enter, what: str) -> None:
+        self.enter, self.tidy = enter, drop_own_frame
+        self.on_error = functools.partial(leave_out, what)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
@@ -42,35 +50,31 @@ def surround(function: Callable[..., Any], enter: Enter, what: str) -> Callable[
     Whoever gives a `Leave` has hidden it from Dynamo.
     """
     is_traced = sys.modules["torch"].compiler.is_dynamo_compiling
-    on_call, on_error, tidy = (
-        _NotPickled(enter),
-        _NotPickled(leave_out, what),
-        _NotPickled(drop_own_frame),
-    )
+    ours = _NotPickled(enter, what)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if is_traced() or on_call is None:
+        if is_traced() or ours is None:
             return function(*args, **kwargs)
         returned, result = False, None
         try:
-            leave = on_call(args, kwargs)
+            leave = ours.enter(args, kwargs)
         except Exception as error:
             leave = None
-            on_error(error)
+            ours.on_error(error)
         try:
             result = function(*args, **kwargs)
             returned = True
             return result
         except BaseException as error:
-            tidy(error)
+            ours.tidy(error)
             raise
         finally:
             try:
                 if leave:
                     leave(returned, result)
             except Exception as error:
-                on_error(error)
+                ours.on_error(error)
 
     hide_from_dynamo(call, with_callees=False)
     for callee in (enter, leave_out, drop_own_frame):
@@ -79,14 +83,10 @@ def surround(function: Callable[..., Any], enter: Enter, what: str) -> Callable[
 
 
 def surround_backward(torch: Any, enter: Enter, what: str) -> None:
-    """Also `autograd.grad`, which `is_whole_backward` tells apart."""
+    """Also `autograd.grad`, whose named argument WHOLE_BACKWARD is false."""
     wrapper = surround(torch.autograd._engine_run_backward, enter, what)
     # Torch's tracers patch both names, and restore both from the second.
     torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = wrapper
-
-
-def is_whole_backward(kwargs: dict[str, Any]) -> bool:
-    return bool(kwargs.get("accumulate_grad"))
 
 
 def surround_optimizer_steps(torch: Any, enter: Enter, what: str) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from otel_ml._hooks import target, torch_calls
 from otel_ml._hooks.imports import leave_out, when_imported
+from otel_ml._hooks.torch_calls import WHOLE_BACKWARD
 from otel_ml._hooks.tracebacks import drop_own_frame
 
 _WHAT = "The start of training"
@@ -32,7 +33,7 @@ def _watch_steps(torch: Any) -> None:
 
 
 def _on_backward(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if _is_awaited and torch_calls.is_whole_backward(kwargs):
+    if _is_awaited and kwargs.get(WHOLE_BACKWARD):
         _on_step(args, kwargs)
 
 

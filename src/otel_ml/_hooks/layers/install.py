@@ -14,7 +14,7 @@ from otel_ml._hooks.imports import leave_out
 from otel_ml._hooks.layers.model import WatchedModel
 from otel_ml._hooks.layers.passes import hide_hooks_from_dynamo
 from otel_ml._hooks.layers.watcher import ModelWatcher, watchers
-from otel_ml._hooks.torch_calls import Leave
+from otel_ml._hooks.torch_calls import WHOLE_BACKWARD, Leave
 from otel_ml._record.run import ActiveRun
 
 _WHAT = "The layers of a watched model"
@@ -81,7 +81,7 @@ def _install(torch: Any) -> None:
         scaling.scaler = args[0] if watchers else None
 
     def on_backward(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None:
-        if not (watchers and torch_calls.is_whole_backward(kwargs)):
+        if not (watchers and kwargs.get(WHOLE_BACKWARD)):
             for watcher in watchers.copy():
                 _tell(watcher, watcher.before_other_gradients)
             return None

@@ -6,7 +6,7 @@ from typing import Any
 from otel_ml._hooks import module_calls, torch_calls, training_signs
 from otel_ml._hooks.imports import when_imported
 from otel_ml._hooks.phases.shortcut import ShortcutWatcher
-from otel_ml._hooks.torch_calls import Leave
+from otel_ml._hooks.torch_calls import WHOLE_BACKWARD, Leave
 
 _STEPS = "The phases of PyTorch's steps"
 _DATA = "The wait for a DataLoader"
@@ -26,7 +26,7 @@ def _install(torch: Any) -> None:
     watchers = _Watchers(torch)
 
     def on_backward(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None:
-        if torch_calls.is_whole_backward(kwargs):
+        if kwargs.get(WHOLE_BACKWARD):
             return watchers.own.enter_backward()
         # The compiler runs autograd too, on tensors without data.
         return None if torch.compiler.is_compiling() else watchers.own.enter_grad()
