@@ -3,12 +3,18 @@
 import base64
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 
 def _bytes_as_base64(value: Any) -> Any:
     return base64.b64encode(value).decode() if isinstance(value, bytes) else value
+
+
+def _are_finite_numbers(values: Sequence[Any]) -> bool:
+    """With no Python call for each, since a histogram has over a hundred."""
+    kinds = set(map(type, values))
+    return kinds == {int} or (kinds == {float} and all(map(math.isfinite, values)))
 
 
 def strict(value: Any, convert: Callable[[Any], Any] = _bytes_as_base64) -> Any:
@@ -20,6 +26,8 @@ def strict(value: Any, convert: Callable[[Any], Any] = _bytes_as_base64) -> Any:
     if isinstance(value, Mapping):
         return {str(key): strict(item, convert) for key, item in value.items()}
     if type(value) in (list, tuple):  # A named tuple may be more than a row of values.
+        if _are_finite_numbers(value):
+            return list(value)
         return [strict(item, convert) for item in value]
     return convert(value)
 

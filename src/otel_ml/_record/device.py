@@ -108,14 +108,20 @@ class _JaxResult(Pending):
 _rings: dict[str, Ring] = {}
 
 
+def is_plain_tensor(value: Any) -> bool:
+    """Of torch's own class, and no subclass."""
+    return type(value) is getattr(sys.modules.get("torch"), "Tensor", None)
+
+
 def read(value: Any) -> float | Pending:
     """The number in a scalar or a one-element array. Raises Refused."""
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
-    if not (torch and type(value) is torch.Tensor):
+    if not is_plain_tensor(value):
         value = scalars.unwrap(value)
     if torch and isinstance(value, torch.Tensor):
         if value.is_cuda or type(value) is torch.Tensor:
-            scalars.check_is_one_number(value)
+            if value.numel() != 1 or value.is_complex():
+                scalars.check_is_one_number(value)
             return _read_torch(torch, value)
     elif jax and isinstance(value, jax.Array):
         scalars.check_is_one_number(value)
@@ -125,7 +131,7 @@ def read(value: Any) -> float | Pending:
 
 
 def _read_torch(torch: Any, tensor: Any) -> float | Pending:
-    if tensor.device.type == "cpu":
+    if tensor.is_cpu:
         return float(tensor.item())
     check_can_copy(torch, tensor, fix="pass tensor.item()")
     dtype = "float32" if str(tensor.dtype) in _FITS_FLOAT32 else "float64"

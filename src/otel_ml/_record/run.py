@@ -148,6 +148,8 @@ class ActiveRun:
         return step
 
     def _usable_step(self, step: Any) -> int | None:
+        if type(step) is int and step in limits.STEP_RANGE:
+            return step
         try:
             number = read_step(step)
             whole = math.floor(number)

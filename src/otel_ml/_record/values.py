@@ -46,6 +46,8 @@ class FlatReport:
             raise Refused("bad_name", "the report has two values of that name")
         if type(value) in READY:
             self.ready[name] = value
+        elif device.is_plain_tensor(value):  # The usual loss, which none of the next three can be.
+            self._add_number(name, device.read(value))
         elif isinstance(value, RichValue):
             self.media[name] = snapshot_of(value)
         elif isinstance(value, configs.UnreadableSetting):
@@ -54,7 +56,11 @@ class FlatReport:
             if len(parents) >= limits.NESTING or id(value) in parents:
                 raise Refused("bad_value", f"dicts nest at most {limits.NESTING} deep")
             self._add_all(f"{name}/", entries, (*parents, id(value)))
-        elif isinstance(number := _number(value), Pending):
+        else:
+            self._add_number(name, _number(value))
+
+    def _add_number(self, name: str, number: float | Pending) -> None:
+        if type(number) is not float and isinstance(number, Pending):
             self.pending[name] = number
         else:
             self.ready[name] = number
@@ -74,6 +80,8 @@ def _entries(values: Any) -> configs.Entries | None:
 
 
 def _entries_of_report(values: Any) -> configs.Entries | None:
+    if type(values) is dict:
+        return _entries(values)
     if isinstance(values, RichValue):
         return None
     try:

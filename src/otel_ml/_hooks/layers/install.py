@@ -65,9 +65,9 @@ def watch(run: ActiveRun, model: Any, *, every: int, activations: bool) -> None:
     _tell(watcher, lambda: watcher.start(activations=activations))
 
 
-def _tell(watcher: ModelWatcher, call: Callable[[], Any]) -> Any:
+def _tell(watcher: ModelWatcher, call: Callable[..., Any], *args: Any) -> Any:
     try:
-        return None if watcher.is_stopped else call()
+        return None if watcher.is_stopped else call(*args)
     except Exception as error:
         watcher.fail(error)
         return None
@@ -87,8 +87,7 @@ def _install(torch: Any) -> None:
             return None
         keeps_graph = len(args) < 3 or bool(args[2])
         for watcher in watchers.copy():
-            before = functools.partial(watcher.before_backward, args[0], keeps_graph=keeps_graph)
-            _tell(watcher, before)
+            _tell(watcher, watcher.before_backward, args[0], keeps_graph)
         # Reentrant checkpointing runs a backward pass within another.
         return after_backward if torch._C._current_graph_task_id() == -1 else None
 
@@ -96,7 +95,7 @@ def _install(torch: Any) -> None:
         scaler, scaling.scaler = scaling.scaler, None
         scale = scaler._scale if scaler and scaler.is_enabled() else None
         for watcher in watchers.copy() if returned else ():
-            _tell(watcher, functools.partial(watcher.after_backward, scale))
+            _tell(watcher, watcher.after_backward, scale)
 
     def on_step(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None:
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -108,9 +107,7 @@ def _install(torch: Any) -> None:
 
     def begin_step(optimizer: Any, *, has_closure: bool) -> Leave | None:
         stepping = [
-            one
-            for one in watchers.copy()
-            if _tell(one, functools.partial(one.before_step, optimizer, has_closure=has_closure))
+            one for one in watchers.copy() if _tell(one, one.before_step, optimizer, has_closure)
         ]
         return functools.partial(after_step, stepping) if stepping else None
 

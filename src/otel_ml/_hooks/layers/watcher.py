@@ -107,7 +107,7 @@ class ModelWatcher:
         self._stop()
         self._run.writer.health.note_bug("Watching the layers", error)
 
-    def before_backward(self, roots: Sequence[Any], *, keeps_graph: bool) -> None:
+    def before_backward(self, roots: Sequence[Any], keeps_graph: bool) -> None:
         trace = self._trace
         trace.may_run_again |= keeps_graph
         if self._thread not in (None, threading.get_ident()):
@@ -154,7 +154,7 @@ class ModelWatcher:
                 self._awaits_closure = False
                 self._sample.take_weights(self._owned_by(self._stepping))
 
-    def before_step(self, optimizer: Any, *, has_closure: bool) -> bool:
+    def before_step(self, optimizer: Any, has_closure: bool) -> bool:
         """Returns whether `after_step` is to be called. An optimizer may wrap another."""
         if self._stepping is not None or is_recorded(self._torch):
             return False

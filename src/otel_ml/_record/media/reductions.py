@@ -7,6 +7,7 @@ All are of the finite values. A value is in the bin that its own comparison with
 import functools
 import itertools
 import math
+import operator
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -35,15 +36,17 @@ def on_host(*given: Any) -> NDArray[np.float64]:
     """For NumPy arrays and CPU tensors. Sorting pieces is quicker than `np.histogram`."""
     low, high, total, squares = math.inf, -math.inf, 0.0, 0.0
     below = np.zeros(BINS + 1, np.int64)
+    is_small = sum(math.prod(array.shape) for array in given) <= HOST_PIECE
+    kept = list(_host_pieces(given)) if is_small else None
     with np.errstate(all="ignore"):
-        for piece in _host_pieces(given):
+        for piece in kept or _host_pieces(given):
             least, most = float(piece.min()), float(piece.max())
             if not (math.isfinite(least) and math.isfinite(most)):
                 finite = piece[np.isfinite(piece)]
                 least, most = finite.min(initial=math.inf), finite.max(initial=-math.inf)
             low, high = min(low, float(least)), max(high, float(most))
         edges = _inner_edges(low, high, _FRACTIONS)
-        for piece in _host_pieces(given):
+        for piece in kept or _host_pieces(given):
             values = np.sort(piece).astype(np.float64, copy=False)
             if not (math.isfinite(values[0]) and math.isfinite(values[-1])):
                 values = values[np.isfinite(values)]
@@ -133,7 +136,7 @@ def _compiled(jax: Any) -> Any:
 def bins_of(vector: NDArray[Any], size: int) -> Bins:
     """`size` is the number of values that the array had."""
     low, high, total, squares, *rest = vector.tolist()
-    inner, found = rest[: BINS - 1], [int(count) for count in rest[BINS - 1 :]]
+    inner, found = rest[: BINS - 1], list(map(int, rest[BINS - 1 :]))
     non_finite = size - sum(found)
     if non_finite == size:
         return Bins([], [], 0.0, 0.0, 0.0, 0.0, non_finite)
@@ -141,6 +144,8 @@ def bins_of(vector: NDArray[Any], size: int) -> Bins:
         margin, largest = max(0.5, math.ulp(low)), sys.float_info.max
         edges = [max(low - margin, -largest), min(high + margin, largest)]
         return Bins(edges, [sum(found)], low, high, total, squares, non_finite)
+    if all(map(operator.lt, [low, *inner], [*inner, high])):
+        return Bins([low, *inner, high], found, low, high, total, squares, non_finite)
     edges, counts = [low], [found[0]]
     for edge, count in zip(inner, found[1:], strict=True):
         if edges[-1] < edge < high:
