@@ -10,8 +10,10 @@ from typing import Any
 
 from otel_ml._model.records import RunKey
 from otel_ml._record.device import Pending
+from otel_ml._record.ticks import LONGEST_S, LOSS_S
 
-WAIT_S = 0.05  # With the recorder's tick, this is within the 250 ms that a kill may lose.
+# A copy is written by the first tick after its wait, and a kill may lose no more than `LOSS_S`.
+WAIT_S = LOSS_S - LONGEST_S - 0.02
 LONG_WAIT_S = 2.0
 
 # The group of a copy's report. It adds nothing to the names, and no user's group is equal to it.

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from otel_ml._base.errors import ConfigError
 from otel_ml._base.health import Health, log
@@ -17,22 +17,15 @@ from otel_ml._model.life_cycle import RunEnd
 from otel_ml._model.records import Record, RunKey
 from otel_ml._record import accounts, exits
 from otel_ml._record.extensions import Collector, Extension, Listener
-from otel_ml._record.journal import Journal
-from otel_ml._record.media.closing import MediaWaits
-from otel_ml._record.media.journal import MediaQuota
-from otel_ml._record.media.recorder import MediaRecorder
+from otel_ml._record.last_delivery import LastDelivery, Shipping
 from otel_ml._record.pipeline import new_origin
-from otel_ml._record.pulse import DestinationStates, Pulse
-from otel_ml._record.quota import Quota, Taker
-from otel_ml._record.recorder import Recorder
+from otel_ml._record.pulse import DestinationStates
+from otel_ml._record.quota import Taker
+from otel_ml._record.recording import LAST_WRITE_S, Recording
 from otel_ml._record.run import changes as run_changes
 from otel_ml._record.writer import Writer
 
-# Even a deadline of 0 leaves this long to write the end of the run to the disk.
-LAST_WRITE_S = 0.4
 DEVICE_WAIT_S = 3.0
-# Kept from a destination that does not answer, so that the others can be told of it.
-LAST_REPORT_S = 1.0
 # After Ctrl-C: for the listeners and the GPU, and again for the destinations.
 INTERRUPTED_S = 1.0
 
@@ -78,20 +71,6 @@ class Options:
     alarm_flush: Callable[[float], bool] | None = None
 
 
-class Shipping(Protocol):
-    """What a session needs of `_ship.delivery.Delivery`."""
-
-    @property
-    def shippers(self) -> Sequence[Taker]: ...
-    def start(self, produced: Callable[[], int]) -> None: ...
-    def hurry(self) -> None: ...
-    def mark_end(self) -> None: ...
-    def flush(self, deadline: Deadline, spare_s: float = 0.0) -> bool: ...
-    def stop(self, deadline: Deadline) -> None: ...
-    def status(self) -> DestinationStates: ...
-    def unsent(self) -> list[str]: ...
-
-
 OpenSession = Callable[[Options], "Session"]
 
 
@@ -125,7 +104,6 @@ class Session:
         self._stopped: list[Extension] = []
         self._subject: RunKey | None = None
         self._has_finished = False
-        self._written_at_mark: int | None = None
         self._gave_up = False
         self._sender_folder = parent_folder
         self._entered_at_look = 0
@@ -183,8 +161,7 @@ class Session:
         if options.trace_id:
             self.writer.join_trace(options.trace_id)
         if self.is_open:
-            self._quota.limit_bytes = options.max_disk_mb * 1e6
-            self._media_quota.set_limit(options.max_disk_mb)
+            self._recording.set_limit(options.max_disk_mb)
             inbox.limit += options.queue_size - inbox.capacity
             inbox.capacity = options.queue_size
 
@@ -213,8 +190,8 @@ class Session:
         if not self.is_open:
             return self.writer.state != "closed" or not self._losses()
         deadline = Deadline(timeout_s)
-        recorded = self._record_all(deadline, for_devices=Deadline(timeout_s / 2))
-        recorded &= self._media_waits.flush(
+        recorded = self._recording.flush_numbers(deadline, for_devices=Deadline(timeout_s / 2))
+        recorded &= self._recording.flush_media(
             deadline, for_devices=Deadline(deadline.remaining_s / 2)
         )
         delivered = self._shipping is None or self._shipping.flush(deadline)
@@ -222,18 +199,18 @@ class Session:
 
     def mark_close_for_workers(self) -> None:
         if self._has_journal:
-            self._journal.marks_close = True
+            self._recording.journal.marks_close = True
 
     def wait_for_disk(self, timeout_s: float) -> None:
         """Until the inbox has been offered to the disk. It says nothing if time runs out."""
         if self.is_open:
-            self._recorder.flush().wait(timeout_s)
+            self._recording.recorder.flush().wait(timeout_s)
 
     def destinations(self) -> DestinationStates:
         return self._shipping.status() if self._shipping else {}
 
     def stats(self) -> dict[str, Any]:
-        written = self._journal.written + self._media.journal.written if self._has_journal else 0
+        written = self._recording.written if self._has_journal else 0
         return accounts.stats(self.writer, written, self.destinations(), gave_up=self._gave_up)
 
     def trouble(self) -> list[str]:
@@ -255,24 +232,25 @@ class Session:
         if not self.is_open or not self._closing.acquire(blocking=False):
             return
         deadline = Deadline(self.options.close_timeout_s if timeout_s is None else timeout_s)
+        delivery = LastDelivery(self._recording, self._shipping, self.health)
         try:
-            self._quota.stop_waiting_in(deadline.remaining_s / 3)
-            self._media_quota.stop_waiting_in(deadline.remaining_s / 3)
+            self._recording.stop_waiting_for_room_in(deadline.remaining_s / 3)
             self._wind_down(deadline, deadline)
-            self._deliver(deadline)
+            delivery.send(deadline)
         except (KeyboardInterrupt, SystemExit):
             for_disk, deadline = deadline, Deadline(0)
+            delivery.forget_mark()
             self._cut_short(for_disk)
             deadline = Deadline(min(INTERRUPTED_S, for_disk.remaining_s))
-            self._deliver(deadline)
+            delivery.send(deadline)
             raise
         finally:
             try:
-                self._stop_threads(deadline)
+                self._stop_threads(delivery, deadline)
             finally:
                 for tell in self.after_close:
                     tell()
-                self._say_how_it_went()
+                self._say_how_it_went(delivery)
 
     def _wind_down(self, deadline: Deadline, for_extensions: Deadline) -> None:
         """Whatever makes records stops before whatever takes them."""
@@ -283,11 +261,11 @@ class Session:
             run.end("stopped")
         # After a CUDA error or a hung collective values never arrive, and the rest must still go.
         for_devices = Deadline(min(DEVICE_WAIT_S, for_extensions.remaining_s / 3))
-        self._record_all(deadline, for_devices)
+        self._recording.flush_numbers(deadline, for_devices)
         for listener in self.listeners:
             self._stop(listener, "Closing", for_extensions)
-            self._record_all(deadline)
-        self._media_waits.finish(for_extensions, least_s=LAST_WRITE_S, device_wait_s=DEVICE_WAIT_S)
+            self._recording.flush_numbers(deadline)
+        self._recording.finish_media(for_extensions, device_wait_s=DEVICE_WAIT_S)
 
     def _stop(self, extension: Extension, stage: str, deadline: Deadline) -> None:
         if extension not in self._stopped:
@@ -297,78 +275,35 @@ class Session:
 
     def _cut_short(self, deadline: Deadline) -> None:
         """Only the disk is given the whole deadline. Of a run's two ends, the later one counts."""
-        self._written_at_mark = None
-        self._quota.stop_waiting_in(0)
-        self._media_quota.stop_waiting_in(0)
+        self._recording.stop_waiting_for_room_in(0)
         self._wind_down(deadline, Deadline(min(INTERRUPTED_S, deadline.remaining_s)))
         if self._subject and self._has_finished:
             reason, origin = "interrupted while closing", self.writer.origin
             end = RunEnd.of(origin, self._subject, time.time_ns(), status="stopped", reason=reason)
             self.writer.submit(end)
-            self._record_all(deadline)
+            self._recording.flush_numbers(deadline)
 
-    def _deliver(self, deadline: Deadline) -> None:
-        """Send what is left, and then a report of how that went."""
-        if self._pulse.publish_health():
-            self._record_all(deadline)
-        if self._shipping is None or deadline.passed:
-            return
-        self._mark_end(self._shipping)
-        with self.health.guard("Stopping delivery"):
-            spare_s = min(LAST_REPORT_S, deadline.remaining_s / 5)
-            is_over = self._shipping.flush(deadline, spare_s)
-            # Twice, as a destination may catch up in the spare time, which outdates the report.
-            for _ in range(2):
-                if self._pulse.publish_health(final=True):
-                    self._record_all(deadline)
-                elif is_over:
-                    break
-                if not deadline.passed:
-                    self._shipping.flush(deadline)
-                is_over = True
-
-    def _mark_end(self, shipping: Shipping) -> None:
-        self._written_at_mark = self._journal.written
-        shipping.mark_end()
-
-    def _stop_threads(self, deadline: Deadline) -> None:
+    def _stop_threads(self, delivery: LastDelivery, deadline: Deadline) -> None:
         try:
-            if self._shipping:
-                with self.health.guard("Stopping delivery"):
-                    self._shipping.stop(deadline)
-                if self._written_at_mark is None and self.destinations():
-                    self.wait_for_disk(LAST_WRITE_S)
-                    self._mark_end(self._shipping)
-            self._pulse.publish_health(final=True)
+            delivery.stop(deadline)
         finally:
             self._shut()
-        self._recorder.finished.wait(max(deadline.remaining_s, LAST_WRITE_S))
+        self._recording.recorder.finished.wait(max(deadline.remaining_s, LAST_WRITE_S))
 
     def _shut(self) -> None:
         """Take no more records. The recorder writes those that it has, and ends."""
         self.writer.shut()
         _live.pop(id(self), None)
-        self._media.stop()
-        self._recorder.stop()
+        self._recording.stop()
 
-    def _say_how_it_went(self) -> None:
-        if not self._recorder.finished.is_set():
+    def _say_how_it_went(self, delivery: LastDelivery) -> None:
+        if not self._recording.recorder.finished.is_set():
             self._gave_up = True
             self.health.fail("stalled", f"Writing to {self.folder} did not finish in time.")
-        if self._shipping and self._written_at_mark != self._journal.written:
-            self._mark_end(self._shipping)
+        delivery.mark_late_values()
         self.health.announce()
         if trouble := self.trouble():
             log.warning("otel_ml: closed with trouble:%s", "".join(f"\n  {t}" for t in trouble))
-
-    def _record_all(self, deadline: Deadline, for_devices: Deadline | None = None) -> bool:
-        while deadline.wait(self._recorder.flush(), f"the disk ({self.folder})"):
-            if not self.writer.inbox.on_device:
-                return not self._journal.behind
-            if for_devices is None or for_devices.passed:
-                break
-            for_devices.wait(threading.Event(), "values from the GPU", at_most_s=0.02)
-        return False
 
     def _hurry(self) -> None:
         if self._shipping:
@@ -386,26 +321,17 @@ class Session:
             ) from error
 
     def _open(self) -> None:
-        self._quota = Quota(self.options.max_disk_mb * 1e6, self.takers)
-        journal = self._journal = Journal(self.folder, self.health, self._quota)
-        self._pulse = Pulse(self.writer, self.destinations, lambda: journal.generation)
-        self._media_quota = MediaQuota(self.options.max_disk_mb, self.takers)
-        self._media = MediaRecorder(
-            self.writer.media,
-            self.health,
-            experiment=self.writer.origin.experiment,
-            numbers=journal,
-            quota=self._media_quota,
-            trace_id=self.writer.known_trace_id,
-        )
-        self._media_waits = MediaWaits(self.writer.media, self._media, self._hurry)
-        self._recorder = Recorder(
+        self._recording = Recording(
             self.writer,
-            journal,
+            self.folder,
+            max_disk_mb=self.options.max_disk_mb,
+            takers=self.takers,
+            destinations=self.destinations,
             tell=self.tell,
             each_tick=self._tick,
-            last_record=self._pulse.late_report,
+            hurry=self._hurry,
         )
+        journal = self._recording.journal
         if self._shipping:
             self.takers += self._shipping.shippers
             self._shipping.start(produced=lambda: journal.bytes_written)
@@ -414,8 +340,6 @@ class Session:
         _live[id(self)] = self
 
     def _tick(self) -> None:
-        self._media.tick()
-        self._pulse.beat_if_due()
         if self._sender_folder and self.is_open:
             self._follow_sender(self._sender_folder)
 
