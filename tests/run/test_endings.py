@@ -258,3 +258,13 @@ def test_an_end_has_the_time_that_it_happened_however_late_the_helper_turns_to_i
     process.run()
 
     assert killed_ns < ends[0] < turned_to_it_ns
+
+
+def test_show_tells_the_commands_end_from_those_of_its_ranks():
+    job = " ".join(write("import otel_ml; otel_ml.init().close()"))
+
+    run(["sh", "-c", f"{job}; exit 3"], "--directory", "data", code=3)
+
+    shown = [" ".join(line.split()) for line in terminal.run("show", "data").out.splitlines()]
+    ends = [line.partition(" 20")[0] for line in shown if " exit code " in line]
+    assert ends[-2:] == ["- no rank exit code 3", "1 0 exit code 0"]

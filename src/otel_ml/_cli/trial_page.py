@@ -199,7 +199,7 @@ def _exits(exits: Sequence[Row]) -> Iterator[Text]:
         body.append(
             [
                 render.number(attempt),
-                render.shorten(ranks, 40) or render.ABSENT,
+                render.shorten(ranks, 40) or "no rank",
                 render.text(status, "" if status == ExitStatus(code=0) else "red"),
                 render.moment(rows[0]["time"]),
                 rows[0]["host"] if len(hosts) == 1 else render.count(len(hosts), "host"),
