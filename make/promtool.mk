@@ -12,5 +12,5 @@ build/promtool/$(PROMETHEUS_VERSION):
 	@command -v go >/dev/null || { echo "Building promtool needs Go 1.26 or later." >&2; exit 1; }
 	go mod download $(PROMETHEUS_MODULE)
 	GOWORK=off go build -C "$$(go env GOMODCACHE)/$(PROMETHEUS_MODULE)" -trimpath -ldflags "-s -w" \
-		-tags remove_all_sd -o $(abspath build/promtool/promtool) ./cmd/promtool
+		-gcflags "all=$(GO_COMPILE)" -tags remove_all_sd -o $(abspath build/promtool/promtool) ./cmd/promtool
 	touch $@
