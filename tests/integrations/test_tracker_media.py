@@ -18,6 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import otel_ml
 from otel_ml._record import copies
 from support import frameworks, under_run, wait_for
+from support.importing import do_import
 from support.trackers import local_trackers, wandb_rows  # noqa: F401
 
 TorchWriter = torch.utils.tensorboard.SummaryWriter
@@ -71,6 +72,22 @@ def test_wandbs_rich_values_equal_what_it_was_given(mode):
         "page": [(7, b"<b>")],
     }
     assert frameworks.steps("loss") == [3]
+
+
+def test_an_array_is_a_histogram_wherever_wandb_makes_one():
+    longest_list, weights = np.arange(32), torch.arange(40.0, requires_grad=True).reshape(4, 10)
+    with init(), wandb.init() as run:
+        run.log({"list": longest_list, "array": np.arange(33), "nested": {"tensor": weights}}, 3)
+        run.log({"loss": np.ones((1, 1))}, 4)
+
+    found = {
+        name: (step, sum(bins["counts"]), bins["min"], bins["max"])
+        for name, [(step, bins)] in media().items()
+    }
+    assert found == {"array": (3, 33, 0, 32), "nested/tensor": (3, 40, 0, 39)}
+    assert frameworks.steps("loss") == [4]
+    do_import("wandb", "--directory", "imported")
+    assert set(otel_ml.read("imported").media()["name"].to_pylist()) == set(found)
 
 
 def test_wandbs_rich_values_wait_for_their_step_metric_and_increments_come_once(monkeypatch):

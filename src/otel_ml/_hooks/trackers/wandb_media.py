@@ -1,12 +1,18 @@
 """The histograms, texts, tables and images among what `wandb.log` is given."""
 
+import math
 import sys
 from typing import Any
 
+import numpy as np
+
 from otel_ml._hooks.trackers.media import GivenMedia, logged_text
 from otel_ml._model.media import Bins
-from otel_ml._record.media.classes import Image, Table
+from otel_ml._record.media import arrays
+from otel_ml._record.media.classes import Histogram, Image, Table
 from otel_ml._record.media.value import RichValue, from_bins, snapshot_of
+
+_LONGEST_LIST = 32  # W&B keeps an array of more values as a histogram.
 
 
 def media_of(value: Any) -> GivenMedia | None:
@@ -18,6 +24,8 @@ def media_of(value: Any) -> GivenMedia | None:
         return logged_text(str(value.html))
     if isinstance(value, wandb.Histogram):
         return GivenMedia("histogram", lambda: _histogram(value))
+    if _is_long_array(value):
+        return GivenMedia("histogram", lambda: Histogram(value))
     if isinstance(value, wandb.Table):
         # Of an incremental table, W&B too stores only the rows that are new.
         last = getattr(value, "_last_logged_idx", None)
@@ -29,6 +37,11 @@ def media_of(value: Any) -> GivenMedia | None:
     if isinstance(value, list | tuple) and value and all(map(_is_image, value)):
         return GivenMedia("image", lambda: [Image(one._path) for one in value])
     return None
+
+
+def _is_long_array(value: Any) -> bool:
+    is_array = isinstance(value, np.ndarray) or arrays.is_tensor(value) or arrays.is_jax(value)
+    return is_array and math.prod(value.shape) > _LONGEST_LIST
 
 
 def _is_image(value: Any) -> bool:
