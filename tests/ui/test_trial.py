@@ -301,6 +301,23 @@ def test_a_bad_request_is_explained(served, asked, advice):
         assert (answer.code, advice in json.load(answer)["error"]) == (400, True)
 
 
+def test_steps_with_nan_or_infinity_are_marked_in_a_histograms_history(tab, tmp_path):
+    with otel_ml.init(experiment="chat", trial="lr-0.1", directory=tmp_path, capture=[]) as ctx:
+        for step, values in enumerate([[1, 2], [1, "inf"], [1, 3], ["nan", "nan"]]):
+            broken, sound = otel_ml.Histogram(list(map(float, values))), otel_ml.Histogram([1, 2])
+            ctx.report({"broken": broken, "sound": sound}, step=10 * step)
+
+    def marks(name):
+        figure = card(tab, name)
+        corners = figure.locator(".plot").first.evaluate("plot => plot.data.at(-2).x")
+        return list(zip(corners[::5], corners[1::5], strict=True)), "red:" in figure.inner_text()
+
+    with Served(tmp_path) as served:
+        open_part(tab, served.url, "histogram")
+        assert marks("broken") == ([(5, 15), (25, 35)], True)
+        assert marks("sound") == ([], False)
+
+
 def test_a_histograms_bins_and_its_steps_are_of_the_same_rank(tmp_path):
     with ui_archive.Pen(tmp_path, "chat") as pen:
         for rank, steps in enumerate([(10, 20), (5, 15, 20, 25)]):

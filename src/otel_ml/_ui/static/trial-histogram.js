@@ -45,11 +45,13 @@ export class HistogramCard extends ValuesCard {
 
   notes({ values: [{ rank }, ...others] }) {
     const { count = 0, values = [] } = this.history.value ?? {};
+    const isMarked = values.some(({ bins }) => bins.non_finite);
     const alike = others.filter((other) => other.rank === rank).length;
     return [
       (rank > 0 || others.length > alike) && `rank ${rank}`,
       alike > 0 && "the first of several",
       values.length < count && `thinned to ${values.length} of ${whole(count)} steps`,
+      isMarked && "red: NaN or ∞",
     ].filter(Boolean);
   }
 
@@ -74,7 +76,11 @@ export class HistogramCard extends ValuesCard {
       this.steps.clientWidth - MARGIN.l - MARGIN.r,
     );
     const cursor = { x: [step, step], y: this.heights, line: { color: token("--text"), width: 1 } };
-    const traces = () => [...shadesOf(this.columns), { type: "scatter", mode: "lines", ...cursor }];
+    const traces = () => [
+      ...shadesOf(this.columns),
+      nonFiniteMarks(this.columns, this.heights),
+      { type: "scatter", mode: "lines", ...cursor },
+    ];
     return this.paint(this.steps, from, traces, { range: this.across, ticks, margin: MARGIN });
   }
 
@@ -227,4 +233,19 @@ function shadesOf(columns) {
     });
   }
   return traces;
+}
+
+// NaN and infinity are in no bin, so their steps would look sound, or empty.
+function nonFiniteMarks(columns, heights) {
+  const [bottom, top] = heights;
+  const marked = columns.filter(({ bins }) => bins.non_finite);
+  const low = top * 0.96 + bottom * 0.04;
+  return {
+    type: "scatter",
+    mode: "none",
+    fill: "toself",
+    fillcolor: token("--bad"),
+    x: marked.flatMap(({ from, to }) => [from, to, to, from, null]),
+    y: marked.flatMap(() => [low, low, top, top, null]),
+  };
 }
