@@ -1,6 +1,7 @@
 """Who gets an answer from `otel-ml ui`."""
 
 import http.client
+import signal
 import socket
 import sys
 
@@ -106,3 +107,23 @@ def test_a_missing_archive_or_extra_names_the_fix(archive, monkeypatch):
 
     monkeypatch.setitem(sys.modules, "plotly", None)
     assert '".[ui]"' in terminal.run("ui", archive, code=2).err
+
+
+@pytest.mark.parametrize(("sent", "code"), [(signal.SIGINT, 0), (signal.SIGTERM, -signal.SIGTERM)])
+def test_it_stops_quietly_while_a_request_waits_for_s3(sent, code):
+    with socket.create_server(("127.0.0.1", 0)) as silent_s3:
+        silent_s3.settimeout(120)
+        env = {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{silent_s3.getsockname()[1]}",
+            "AWS_ACCESS_KEY_ID": "testing",
+            "AWS_SECRET_ACCESS_KEY": "testing",
+        }
+        with Served("s3://bucket/runs", env=env) as served:
+            browser = http.client.HTTPConnection("127.0.0.1", served.port)
+            browser.request("GET", "/api/experiments")
+            with silent_s3.accept()[0]:
+                served.process.send_signal(sent)
+                assert served.process.wait(120) == code
+            browser.close()
+
+    assert served.output.endswith("Press Ctrl-C to stop.\n")

@@ -3,6 +3,8 @@
 import contextlib
 import errno
 import gc
+import os
+import signal
 import socket
 
 import uvicorn
@@ -35,7 +37,20 @@ def address(listener: socket.socket) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}/"
 
 
+class _QuittingServer(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: object) -> None:
+        """Python would wait for each request's thread, which may read S3 for minutes.
+
+        Nothing is lost by not waiting: requests only read, and the cache survives a kill.
+        """
+        if sig != signal.SIGINT:
+            signal.signal(sig, signal.SIG_DFL)
+            signal.raise_signal(sig)
+        os._exit(0)
+
+
 def serve(app: ASGIApp, listener: socket.socket) -> None:
+    """Until a signal ends the process. After Ctrl-C its exit code is 0."""
     # Accepted sockets inherit this. Without it each small answer waits 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     config = uvicorn.Config(
@@ -47,9 +62,8 @@ def serve(app: ASGIApp, listener: socket.socket) -> None:
         access_log=False,
         server_header=False,
         proxy_headers=False,
-        timeout_graceful_shutdown=2,
         h11_max_incomplete_event_size=_REQUEST_BYTES,
     )
     gc.freeze()  # Reading thousands of trials sets off collections, which need not visit modules.
-    with contextlib.suppress(KeyboardInterrupt):
-        uvicorn.Server(config).run([listener])
+    with contextlib.suppress(KeyboardInterrupt):  # Before the server has taken over the signal.
+        _QuittingServer(config).run([listener])
