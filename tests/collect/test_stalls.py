@@ -71,7 +71,7 @@ def test_the_dump_is_on_disk_before_the_workers_are_asked_for_theirs(tmp_path, m
 
 def dumps(seconds, step_at, line_at=lambda now: 1, report_at=lambda now: 0):
     """When dumps come, for a job that is looked at twice a second."""
-    watch = stalls.StallWatch(0.0, stalls.DumpAllowance())
+    watch = stalls.StallWatch(0.0, stalls.dump_allowance())
     return [
         now
         for now in (half / 2 for half in range(2 * seconds))

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 
 from otel_ml._base.secrets import OutputScrubber
-from otel_ml._collect.console.budget import RefillingBudget
+from otel_ml._collect.budget import RefillingBudget
 from otel_ml._collect.console.flood import LINE_OVERHEAD_BYTES, Flood, after_this_row
 from otel_ml._collect.console.screen import Screen, ScreenRow
 

@@ -11,7 +11,7 @@ from otel_ml._collect.stacks.collectives import latest_collectives
 from otel_ml._collect.stacks.frames import StackReader
 from otel_ml._collect.stacks.pauses import PauseTimer
 from otel_ml._collect.stacks.roots import RootFinder
-from otel_ml._collect.stacks.stalls import DumpAllowance, StallWatch
+from otel_ml._collect.stacks.stalls import StallWatch, dump_allowance
 from otel_ml._collect.stacks.threads import ThreadChooser, thread_names
 from otel_ml._collect.stacks.windows import WindowMaker
 from otel_ml._format.stack_windows import StackSample
@@ -107,7 +107,7 @@ class _StackSampler:
         self._submit, self._on_stall = submit, on_stall
         self._wants_stacks = "stacks" in session.options.capture
         self._reader, self._roots = StackReader(), RootFinder().find
-        self._dictionaries, self._allowance = itertools.count(), DumpAllowance()
+        self._dictionaries, self._allowance = itertools.count(), dump_allowance()
         # The time of the last look, on the wall clock and on the monotonic one.
         self._looked_ns, self._looked_ms = time.time_ns(), time.monotonic_ns() // 1_000_000
         self._follow(self._writer.newest)

@@ -4,6 +4,7 @@ import collections
 import math
 import statistics
 
+from otel_ml._collect.budget import RefillingBudget
 from otel_ml._model.stacks import Stack
 
 STALL_S = 5.0
@@ -12,21 +13,15 @@ STALL_STEPS = 5
 BURST_DUMPS, EARN_DUMP_S = 8, 60.0
 
 
-class DumpAllowance:
-    def __init__(self) -> None:
-        self._full_at_s = -math.inf
-
-    def spend(self, now_s: float) -> bool:
-        if self._full_at_s - now_s > (BURST_DUMPS - 1) * EARN_DUMP_S:
-            return False
-        self._full_at_s = max(self._full_at_s, now_s) + EARN_DUMP_S
-        return True
+def dump_allowance() -> RefillingBudget:
+    """In seconds of earning, of which a dump takes EARN_DUMP_S."""
+    return RefillingBudget(BURST_DUMPS * EARN_DUMP_S, per_s=1)
 
 
 class StallWatch:
     """Follows one run. Until it has a step, a change of its stack counts as progress."""
 
-    def __init__(self, now_s: float, allowance: DumpAllowance) -> None:
+    def __init__(self, now_s: float, allowance: RefillingBudget) -> None:
         self._allowance = allowance
         self._step: int | None = None
         self._reported_ns = 0
@@ -48,8 +43,10 @@ class StallWatch:
             self._progress_s = max(self._progress_s, self._moved_s)
         if now_s - self._progress_s < STALL_S or not self._has_waited(now_s):
             return False
-        if not self._allowance.spend(now_s):
+        self._allowance.refill(round(now_s * 1e9))
+        if self._allowance.left < EARN_DUMP_S:
             return False
+        self._allowance.left -= EARN_DUMP_S
         self._dumped_s = now_s
         return True
 
