@@ -79,7 +79,8 @@ def rows_for_step(folder):
     rows = 256
     for _ in range(3):
         job = Job(folder, rows, False)
-        rows = max(1, round(rows * STEP_S / job.turn()))
+        step_s = statistics.median(job.turn() for _ in range(WARM_UP))
+        rows = max(1, round(rows * STEP_S / step_s))
         job.end()
     return rows
 
@@ -105,6 +106,13 @@ def one_set(folder, rows, logs):
     return statistics.median(seconds["bare"]), ratios["run"], ratios["bare again"], share, memory
 
 
+def mean_and_spread(ratios):
+    spread = f"sets from {min(ratios):.3f} to {max(ratios):.3f}"
+    if len(ratios) > 1:
+        spread += f", standard error {statistics.stdev(ratios) / len(ratios) ** 0.5:.4f}"
+    return f"{statistics.mean(ratios):.4f}x ({spread})"
+
+
 def measure(logs):
     with tempfile.TemporaryDirectory() as folder:
         pathlib.Path(folder, "job.py").write_text(JOB)
@@ -117,10 +125,7 @@ def measure(logs):
     step_s, run, control, share, memory = zip(*results, strict=True)
     print(f"A bare step takes {1000 * statistics.median(step_s):.1f} ms")
     for name, ratios in {"Under run": run, "A second bare process": control}.items():
-        spread = f"sets from {min(ratios):.3f} to {max(ratios):.3f}"
-        if SETS > 1:
-            spread += f", standard error {statistics.stdev(ratios) / SETS**0.5:.4f}"
-        print(f"{name}: {statistics.mean(ratios):.4f}x ({spread})")
+        print(f"{name}: {mean_and_spread(ratios)}")
     share, memory = statistics.median(share), statistics.median(memory)
     print(f"The helper and `run` itself: {share:.1%} of a core, {memory / 1e6:.0f} MB")
 

@@ -8,7 +8,7 @@ Three processes run that loop. One has an open context, watches the model and re
 are bare, and the second of them shows the noise. They take turns of five steps, in changing order,
 for whole hundreds of steps. The result is the ratio of their total wall times. Our other threads go
 on between turns, so the ratio of the CPU times of the whole processes is given too. It needs the
-environment that `make test-frameworks` makes. `--quick` runs 100 steps, and `--full` four sets.
+environment that `make test-frameworks` makes. `--quick` runs 100 steps, and `--full` twelve sets.
 """
 
 import itertools
@@ -20,9 +20,9 @@ import tempfile
 import psutil
 
 import otel_ml
-from benchmarks.run_overhead import FRAMEWORKS
+from benchmarks.run_overhead import FRAMEWORKS, mean_and_spread
 
-SETS = 4 if "--full" in sys.argv else 1
+SETS = 12 if "--full" in sys.argv else 1
 TURN, WARM_UP = 5, 10  # Steps, and turns.
 # Width, blocks, heads, rows and tokens in a row; and the steps that are timed.
 CASES = {"A small GPT": ((128, 4, 4, 12, 64), 400), "A tiny one": ((64, 2, 2, 8, 32), 600)}
@@ -104,11 +104,7 @@ def main():
         print(f"-- {case}: a bare step takes {step_ms:.1f} ms")
         for name in ("Watched", "Bare again"):
             wall, cpu = ([one[kind][name] / one[kind]["Bare"] for one in sets] for kind in (0, 1))
-            spread = f" (sets from {min(wall):.3f} to {max(wall):.3f})" * (SETS > 1)
-            print(
-                f"{name}: {statistics.mean(wall):.4f}x{spread}, CPU {statistics.mean(cpu):.4f}x",
-                flush=True,
-            )
+            print(f"{name}: {mean_and_spread(wall)}, CPU {statistics.mean(cpu):.4f}x", flush=True)
 
 
 if __name__ == "__main__":
