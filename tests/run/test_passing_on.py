@@ -274,6 +274,15 @@ def test_the_script_keeps_its_say_over_temporary_files_and_signals(tmp_path, mon
     assert lines(rank=0) == [f"{tmp_path} SIGUSR1"]
 
 
+def test_no_library_that_reads_its_settings_once_is_loaded_before_the_script():
+    job = write("""
+        import sys
+        print({"boto3", "grpc", "jax", "numpy", "pyarrow", "ray", "torch"} & sys.modules.keys())
+    """)
+
+    assert run(job).stdout == "set()\n"
+
+
 def test_a_plain_init_gives_no_child_to_a_process_that_adopts_orphans(script):
     source = """
         import ctypes, otel_ml, psutil

@@ -4,11 +4,8 @@ import math
 import sys
 from typing import Any
 
-import numpy as np
-
 from otel_ml._hooks.trackers.media import GivenMedia, logged_text
 from otel_ml._model.media import Bins
-from otel_ml._record.media import arrays
 from otel_ml._record.media.classes import Histogram, Image, Table
 from otel_ml._record.media.value import RichValue, from_bins, snapshot_of
 
@@ -40,7 +37,12 @@ def media_of(value: Any) -> GivenMedia | None:
 
 
 def _is_long_array(value: Any) -> bool:
-    is_array = isinstance(value, np.ndarray) or arrays.is_tensor(value) or arrays.is_jax(value)
+    """Loading NumPy before the script does would fix the number of its threads."""
+    if (numpy := sys.modules.get("numpy")) is None:
+        return False
+    from otel_ml._record.media import arrays
+
+    is_array = isinstance(value, numpy.ndarray) or arrays.is_tensor(value) or arrays.is_jax(value)
     return is_array and math.prod(value.shape) > _LONGEST_LIST
 
 
