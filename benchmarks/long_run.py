@@ -32,7 +32,7 @@ def through_the_recorder(folder, steps):
     """Yields the resident MB after each tenth of the run."""
     with otel_ml.init("bench", "t", directory=folder, strict=True) as ctx:
         # A tick of its own for each report, without waiting for the clock or for fsync.
-        recorder = ctx._session._recording.recorder
+        recorder = ctx._session._journals.recorder
         recorder._journal.sync = lambda: None
         for step, values in itertools.islice(reports(), steps):
             ctx.report(values, step=step)

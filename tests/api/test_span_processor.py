@@ -92,7 +92,7 @@ def test_a_span_with_wrong_times_costs_no_other(tracer, said):
 
 def test_a_flood_neither_waits_nor_takes_the_room_of_reports(tracer, said):
     # While this lock is held, nothing leaves the queue.
-    with otel_ml.init(queue_size=1000) as ctx, ctx._session._recording.recorder._gatherer._lock:
+    with otel_ml.init(queue_size=1000) as ctx, ctx._session._journals.recorder._gatherer._lock:
         for _ in range(300):
             tracer.mark("flood")
         for step in range(800):

@@ -5,9 +5,9 @@ from typing import Protocol
 
 from otel_ml._base.health import Health
 from otel_ml._base.timing import Deadline
+from otel_ml._record.journals import LAST_WRITE_S, Journals
 from otel_ml._record.pulse import DestinationStates
 from otel_ml._record.quota import Taker
-from otel_ml._record.recording import LAST_WRITE_S, Recording
 
 # Kept from a destination that does not answer, so that the others can be told of it.
 LAST_REPORT_S = 1.0
@@ -30,14 +30,14 @@ class Shipping(Protocol):
 class LastDelivery:
     """It marks where the journal ends for the destinations, so that the rest counts as unsent."""
 
-    def __init__(self, recording: Recording, shipping: Shipping | None, health: Health) -> None:
-        self._recording, self._shipping, self._health = recording, shipping, health
+    def __init__(self, journals: Journals, shipping: Shipping | None, health: Health) -> None:
+        self._journals, self._shipping, self._health = journals, shipping, health
         self._written_at_mark: int | None = None
 
     def send(self, deadline: Deadline) -> None:
-        recording, shipping = self._recording, self._shipping
-        if recording.pulse.publish_health():
-            recording.flush_numbers(deadline)
+        journals, shipping = self._journals, self._shipping
+        if journals.pulse.publish_health():
+            journals.flush_numbers(deadline)
         if shipping is None or deadline.passed:
             return
         self._mark_end(shipping)
@@ -46,8 +46,8 @@ class LastDelivery:
             is_over = shipping.flush(deadline, spare_s)
             # Twice, as a destination may catch up in the spare time, which outdates the report.
             for _ in range(2):
-                if recording.pulse.publish_health(final=True):
-                    recording.flush_numbers(deadline)
+                if journals.pulse.publish_health(final=True):
+                    journals.flush_numbers(deadline)
                 elif is_over:
                     break
                 if not deadline.passed:
@@ -63,15 +63,15 @@ class LastDelivery:
             with self._health.guard("Stopping delivery"):
                 shipping.stop(deadline)
             if self._written_at_mark is None and shipping.status():
-                self._recording.recorder.flush().wait(LAST_WRITE_S)
+                self._journals.recorder.flush().wait(LAST_WRITE_S)
                 self._mark_end(shipping)
-        self._recording.pulse.publish_health(final=True)
+        self._journals.pulse.publish_health(final=True)
 
     def mark_late_values(self) -> None:
         """Once the recorder has ended."""
-        if self._shipping and self._written_at_mark != self._recording.journal.written:
+        if self._shipping and self._written_at_mark != self._journals.journal.written:
             self._mark_end(self._shipping)
 
     def _mark_end(self, shipping: Shipping) -> None:
-        self._written_at_mark = self._recording.journal.written
+        self._written_at_mark = self._journals.journal.written
         shipping.mark_end()

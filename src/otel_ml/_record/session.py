@@ -17,11 +17,11 @@ from otel_ml._model.life_cycle import RunEnd
 from otel_ml._model.records import Record, RunKey
 from otel_ml._record import accounts, exits
 from otel_ml._record.extensions import Collector, Extension, Listener
+from otel_ml._record.journals import LAST_WRITE_S, Journals
 from otel_ml._record.last_delivery import LastDelivery, Shipping
 from otel_ml._record.pipeline import new_origin
 from otel_ml._record.pulse import DestinationStates
 from otel_ml._record.quota import Taker
-from otel_ml._record.recording import LAST_WRITE_S, Recording
 from otel_ml._record.run import changes as run_changes
 from otel_ml._record.writer import Writer
 
@@ -161,7 +161,7 @@ class Session:
         if options.trace_id:
             self.writer.join_trace(options.trace_id)
         if self.is_open:
-            self._recording.set_limit(options.max_disk_mb)
+            self._journals.set_limit(options.max_disk_mb)
             inbox.limit += options.queue_size - inbox.capacity
             inbox.capacity = options.queue_size
 
@@ -190,8 +190,8 @@ class Session:
         if not self.is_open:
             return self.writer.state != "closed" or not self._losses()
         deadline = Deadline(timeout_s)
-        recorded = self._recording.flush_numbers(deadline, for_devices=Deadline(timeout_s / 2))
-        recorded &= self._recording.flush_media(
+        recorded = self._journals.flush_numbers(deadline, for_devices=Deadline(timeout_s / 2))
+        recorded &= self._journals.flush_media(
             deadline, for_devices=Deadline(deadline.remaining_s / 2)
         )
         delivered = self._shipping is None or self._shipping.flush(deadline)
@@ -199,18 +199,18 @@ class Session:
 
     def mark_close_for_workers(self) -> None:
         if self._has_journal:
-            self._recording.journal.marks_close = True
+            self._journals.journal.marks_close = True
 
     def wait_for_disk(self, timeout_s: float) -> None:
         """Until the inbox has been offered to the disk. It says nothing if time runs out."""
         if self.is_open:
-            self._recording.recorder.flush().wait(timeout_s)
+            self._journals.recorder.flush().wait(timeout_s)
 
     def destinations(self) -> DestinationStates:
         return self._shipping.status() if self._shipping else {}
 
     def stats(self) -> dict[str, Any]:
-        written = self._recording.written if self._has_journal else 0
+        written = self._journals.written if self._has_journal else 0
         return accounts.stats(self.writer, written, self.destinations(), gave_up=self._gave_up)
 
     def trouble(self) -> list[str]:
@@ -232,9 +232,9 @@ class Session:
         if not self.is_open or not self._closing.acquire(blocking=False):
             return
         deadline = Deadline(self.options.close_timeout_s if timeout_s is None else timeout_s)
-        delivery = LastDelivery(self._recording, self._shipping, self.health)
+        delivery = LastDelivery(self._journals, self._shipping, self.health)
         try:
-            self._recording.stop_waiting_for_room_in(deadline.remaining_s / 3)
+            self._journals.stop_waiting_for_room_in(deadline.remaining_s / 3)
             self._wind_down(deadline, deadline)
             delivery.send(deadline)
         except (KeyboardInterrupt, SystemExit):
@@ -261,11 +261,11 @@ class Session:
             run.end("stopped")
         # After a CUDA error or a hung collective values never arrive, and the rest must still go.
         for_devices = Deadline(min(DEVICE_WAIT_S, for_extensions.remaining_s / 3))
-        self._recording.flush_numbers(deadline, for_devices)
+        self._journals.flush_numbers(deadline, for_devices)
         for listener in self.listeners:
             self._stop(listener, "Closing", for_extensions)
-            self._recording.flush_numbers(deadline)
-        self._recording.finish_media(for_extensions, device_wait_s=DEVICE_WAIT_S)
+            self._journals.flush_numbers(deadline)
+        self._journals.finish_media(for_extensions, device_wait_s=DEVICE_WAIT_S)
 
     def _stop(self, extension: Extension, stage: str, deadline: Deadline) -> None:
         if extension not in self._stopped:
@@ -275,29 +275,29 @@ class Session:
 
     def _cut_short(self, deadline: Deadline) -> None:
         """Only the disk is given the whole deadline. Of a run's two ends, the later one counts."""
-        self._recording.stop_waiting_for_room_in(0)
+        self._journals.stop_waiting_for_room_in(0)
         self._wind_down(deadline, Deadline(min(INTERRUPTED_S, deadline.remaining_s)))
         if self._subject and self._has_finished:
             reason, origin = "interrupted while closing", self.writer.origin
             end = RunEnd.of(origin, self._subject, time.time_ns(), status="stopped", reason=reason)
             self.writer.submit(end)
-            self._recording.flush_numbers(deadline)
+            self._journals.flush_numbers(deadline)
 
     def _stop_threads(self, delivery: LastDelivery, deadline: Deadline) -> None:
         try:
             delivery.stop(deadline)
         finally:
             self._shut()
-        self._recording.recorder.finished.wait(max(deadline.remaining_s, LAST_WRITE_S))
+        self._journals.recorder.finished.wait(max(deadline.remaining_s, LAST_WRITE_S))
 
     def _shut(self) -> None:
         """Take no more records. The recorder writes those that it has, and ends."""
         self.writer.shut()
         _live.pop(id(self), None)
-        self._recording.stop()
+        self._journals.stop()
 
     def _say_how_it_went(self, delivery: LastDelivery) -> None:
-        if not self._recording.recorder.finished.is_set():
+        if not self._journals.recorder.finished.is_set():
             self._gave_up = True
             self.health.fail("stalled", f"Writing to {self.folder} did not finish in time.")
         delivery.mark_late_values()
@@ -321,7 +321,7 @@ class Session:
             ) from error
 
     def _open(self) -> None:
-        self._recording = Recording(
+        self._journals = Journals(
             self.writer,
             self.folder,
             max_disk_mb=self.options.max_disk_mb,
@@ -331,7 +331,7 @@ class Session:
             each_tick=self._tick,
             hurry=self._hurry,
         )
-        journal = self._recording.journal
+        journal = self._journals.journal
         if self._shipping:
             self.takers += self._shipping.shippers
             self._shipping.start(produced=lambda: journal.bytes_written)

@@ -20,7 +20,7 @@ LAST_WRITE_S = 0.4
 MEDIA_SHARE = 0.7
 
 
-class Recording:
+class Journals:
     """Starts at once. `hurry` has the numbers sent while rich values are awaited."""
 
     def __init__(
