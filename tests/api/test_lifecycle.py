@@ -98,7 +98,8 @@ def test_sigterm_never_leaves_a_trial_running(script, column, handler, option, s
             signal.signal(signal.SIGTERM, mine)
         with otel_ml.init(handle_sigterm={option}) as ctx:
             print(ctx.flush(60))
-            time.sleep(600)
+            while True:  # Python handles a signal that comes as a sleep begins only after it.
+                time.sleep(0.05)
     """)
     assert child.stdout.readline() == "True\n"
     child.terminate()

@@ -165,7 +165,9 @@ def test_a_file_that_inflates_without_end_is_refused_in_bounded_memory():
     pathlib.Path("logs_1.binpb.gz").write_bytes(head + more * 256)
     code = "import otel_ml, resource; otel_ml.read('.').metrics(); "
     code += "print(resource.getrusage(0).ru_maxrss)"
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    # A child's peak memory starts at its parent's, so a small process stands between.
+    command = ["sh", "-c", '"$@"; exit', "sh", sys.executable, "-c", code]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
 
     assert "limit of 256 MiB" in done.stderr
     assert int(done.stdout) < (1 << 30 if sys.platform == "darwin" else 1 << 20)

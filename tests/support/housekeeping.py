@@ -75,6 +75,7 @@ def of_the_others(uri, *, has_problems=False):
             if (row["experiment"], row["trial"]) != ("e", VICTIM)
             and not str(row.get("name")).startswith(("otel_ml.health", "otel_ml.errors"))
         ]
+    found["summary"].sort()  # All trials together decide the order of the names.
     assert has_problems or archive.problems == []
     return found
 

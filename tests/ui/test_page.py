@@ -224,7 +224,8 @@ def test_a_live_job_appears_and_grows_and_the_zoom_stays(page, tmp_path):
         wait_for(lambda: "finished" in page.inner_text("#trials"))
         assert page.complaints == []
 
-    page.get_by_text("The server does not answer").wait_for()
+    # A chart whose request was under way says so too.
+    page.get_by_text("The server does not answer").first.wait_for()
     assert "finished" in page.inner_text("#trials")
     page.goto("about:blank")
     page.complaints[:] = [text for text in page.complaints if "net::ERR_" not in text]
