@@ -273,17 +273,20 @@ def test_an_error_in_rendering_is_counted_and_the_next_scrape_works(ctx, page, c
     [
         ("os.fork()", "ctx.close()"),
         ("os.fork()", "os._exit(0)"),
-        ("ctypes.PyDLL(None).fork()", "ctx.close()"),
+        ("libc.fork()", "ctx.close()"),
     ],
 )
 def test_a_forked_child_that_outlives_its_parent_does_not_keep_the_port(script, page, fork, ending):
     parent = script(f"""
-        import ctypes, os, urllib.request, otel_ml
+        import ctypes, os, sys, urllib.request, otel_ml
+        # A child of C's fork must keep the GIL, or it may wait for a thread that it does not have.
+        libc = ctypes.PyDLL(None)
+        sys.setswitchinterval(1000)
         ctx = otel_ml.init(send_to="prometheus://{page}")
         if {fork} == 0:
-            os.write(1, b"forked\\n")
-            os.read(0, 1)
-            os._exit(0)
+            libc.write(1, b"forked\\n", 7)
+            libc.getchar()
+            libc._exit(0)
         urllib.request.urlopen("http://{page}/metrics").read()
         {ending}
     """)
