@@ -8,7 +8,10 @@ from otel_ml._hooks.trackers.media import GivenMedia, logged_text
 from otel_ml._model.media import Bins
 from otel_ml._record.media.classes import Histogram, Image, Table
 from otel_ml._record.media.value import RichValue, from_bins, snapshot_of
+from otel_ml._record.scalars import is_instance
 
+# By name: loading NumPy before the script does would fix the number of its threads.
+_ARRAYS = (("numpy", "ndarray"), ("torch", "Tensor"), ("jax", "Array"))
 _LONGEST_LIST = 32  # W&B keeps an array of more values as a histogram.
 
 
@@ -37,12 +40,7 @@ def media_of(value: Any) -> GivenMedia | None:
 
 
 def _is_long_array(value: Any) -> bool:
-    """Loading NumPy before the script does would fix the number of its threads."""
-    if (numpy := sys.modules.get("numpy")) is None:
-        return False
-    from otel_ml._record.media import arrays
-
-    is_array = isinstance(value, numpy.ndarray) or arrays.is_tensor(value) or arrays.is_jax(value)
+    is_array = any(is_instance(value, module, name) for module, name in _ARRAYS)
     return is_array and math.prod(value.shape) > _LONGEST_LIST
 
 
