@@ -183,6 +183,7 @@ def test_collection_pauses_are_no_straggler_and_no_imbalance(rank, steps):
     record(4, steps, pauses=pauses)
 
     assert [one[:2] for one in found()] == [("gc", rank)]
+    assert otel_ml.read(".").findings()["code"].to_pylist() == ["train.py:12 in forward"]
     assert goodput()["slow_steps"] == pytest.approx(0.04 * steps, rel=0.15)
 
 

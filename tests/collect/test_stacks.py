@@ -1,4 +1,4 @@
-"""Samples of the training thread, and pauses for garbage collection."""
+"""Samples of the training thread."""
 
 import concurrent.futures
 import gc
@@ -269,47 +269,6 @@ def test_a_package_that_is_run_with_dash_m_is_the_users_own_wherever_it_is(scrip
     assert {
         row["code"] for row in rows("sample") if row["stack"].endswith("slow.py:3 in wait")
     } == {"llama/train.py:3 in <module>"}
-
-
-def test_a_long_pause_has_its_generation_duration_and_step():
-    heap = [[number] for number in range(300_000)]
-    with otel_ml.init() as ctx:
-        ctx.report({"loss": 1.0}, step=6)
-        ctx.report({"epoch_loss": 1.0}, step=0)
-        wait_for(lambda: rows("sample"))
-        began = time.monotonic()
-        gc.collect()
-        took_s = time.monotonic() - began
-        ctx.report({"loss": 1.0}, step=7)
-    del heap
-
-    pause = [row for row in rows("gc") if row["generation"] == 2][-1]
-    assert (pause["step"], pause["pauses"], pause["stack"], pause["code"]) == (7, 1, None, None)
-    assert 0.001 <= pause["seconds"] <= took_s
-
-
-def test_short_pauses_are_summed_and_none_is_lost():
-    with otel_ml.init(capture=["gc"]):
-        before = sum(one["collections"] for one in gc.get_stats())
-        for _ in range(1000):
-            gc.collect(0)
-        made = sum(one["collections"] for one in gc.get_stats()) - before
-        time.sleep(0.2)
-
-    assert made <= sum(row["pauses"] for row in rows("gc")) < made + 50
-    assert len(rows("gc")) < 100 and rows("sample") == []
-
-
-def test_a_collection_runs_no_python_code_of_ours():
-    """A Ctrl-C would be raised in it and ignored, and `torch.compile` would trace it."""
-    called = []
-    with otel_ml.init(capture=["gc"]):
-        gc.collect()
-        sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code))
-        gc.collect(0)
-        sys.setprofile(None)
-
-    assert [code for code in called if "otel_ml" in code.co_filename] == [] and rows("gc")
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

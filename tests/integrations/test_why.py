@@ -20,7 +20,7 @@ JOB = pathlib.Path(jobs.__file__).with_name("faulty_job.py")
         ({"fault": "input", "since": 40, "loop": "manual"}, "input_bound", None, "decode"),
         ({"fault": "generator"}, "input_bound", None, "augmented"),
         ({"fault": "forward", "since": 50}, "slowdown", None, "regularize"),
-        ({"fault": "collect", "ranks": [0], "steps": 120}, "gc", 0, "log_statistics"),
+        ({"fault": "collect", "ranks": [0], "steps": 360}, "gc", 0, "log_statistics"),
     ],
     ids=["straggler", "input_bound", "generator", "slowdown", "gc"],
 )

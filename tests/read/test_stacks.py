@@ -117,6 +117,8 @@ def test_bad_records_are_left_out_with_a_warning(journal, said):
         {"samples": f"[[0],[1],[{2**63}]]"},
         {"samples": "[" * 100_000},
         {"pauses": f"[[{10**30},1,0,null,1]]"},
+        {"paused_at": "[0]"},
+        {"pauses": "[[0,1,0,null,1]]", "paused_at": "[[0]]"},
         {"roots": "[1,2,3]"},
         {"dictionary": [1]},
     ]
@@ -134,7 +136,7 @@ def test_bad_records_are_left_out_with_a_warning(journal, said):
 
     stacks = [row["stack"] for row in rows("sample", "data")]
     assert stacks == [None, None, "\\ud800\\n.py:1 in f", "a.py:1 in f"]
-    assert len(said("9 of the records of stacks cannot be read")) == 1
+    assert len(said("11 of the records of stacks cannot be read")) == 1
 
 
 VALUES = st.recursive(
@@ -145,7 +147,10 @@ VALUES = st.recursive(
 
 
 @settings(database=None, deadline=None)
-@given(st.sampled_from(["files", "frames", "stacks", "samples", "pauses", "roots"]), VALUES)
+@given(
+    st.sampled_from(["files", "frames", "stacks", "samples", "pauses", "paused_at", "roots"]),
+    VALUES,
+)
 def test_any_field_is_either_refused_or_gives_whole_stacks(name, value):
     try:
         window = StackWindow.parse(GOOD | {name: json.dumps(value)}, START_NS)

@@ -14,7 +14,8 @@ from otel_ml._read.profiles import Sampled
 
 SHARE = 0.08  # Of the time from the first pause to the last.
 ONE_RANK = 0.7  # Of all ranks' pauses.
-_NOTICED_S, _EDGE_S = 0.02, 30.0
+_EDGE_S = 30.0
+_FEWEST_PLACED = 3  # One pause or two may fall on any line.
 
 _ADVICE = (
     "Call gc.freeze() after set-up and keep fewer Python objects alive. Or call gc.disable(), and "
@@ -86,12 +87,14 @@ def _in_turn(paused: Array) -> bool:
 
 
 def _usual_code(read: list[Sampled]) -> str | None:
-    """The line that sets off most pauses. One holds the GIL, so a sample follows it at once."""
-    seconds: collections.Counter[str | None] = collections.Counter()
+    """The line that has most of the time, of the pauses whose place is known."""
+    by_code: dict[str | None, list[float]] = collections.defaultdict(list)
     for one in read:
-        is_noticed = one.pause_seconds > _NOTICED_S
-        after = np.searchsorted(one.time, one.pause_time[is_noticed] - _NOTICED_S / 2)
-        for at, pause_s in zip(after.tolist(), one.pause_seconds[is_noticed].tolist(), strict=True):
-            if at < len(one.time):
-                seconds[code_of(one.stacks[one.stack[at]])] += pause_s
-    return next((code for code, own in seconds.items() if own > 0.6 * seconds.total()), None)
+        for stack, pause_s in zip(one.pause_stacks, one.pause_seconds.tolist(), strict=True):
+            if stack:
+                by_code[code_of(stack)].append(pause_s)
+    total_s = sum(map(sum, by_code.values()))
+    for code, seconds in by_code.items():
+        if len(seconds) >= _FEWEST_PLACED and sum(seconds) > 0.6 * total_s:
+            return code
+    return None

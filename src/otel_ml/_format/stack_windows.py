@@ -10,6 +10,7 @@
     samples     [[stack, ...], [milliseconds, ...], [step less the last step before it, ...]]
     pauses      [[microseconds from its end to the record's time, microseconds, generation, step,
                 collections], ...]
+    paused_at   [stack or null, ...], one for each pause, if any has a stack
 
 The last sample is at the record's time, and each has the milliseconds since the one before. `first`
 is the number of the first entry that the window adds, so a reader that lacks a window knows which
@@ -23,7 +24,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from otel_ml._base import limits
 from otel_ml._model.code_roots import CodeRoots
-from otel_ml._model.stacks import CodeLine, GcPause, Stack
+from otel_ml._model.stacks import CodeLine, GcPause, PauseWithStack, Stack
 
 # Far more than is ever written. It bounds the work that a damaged record can cause.
 _MAX_DEPTH = 1000
@@ -72,20 +73,22 @@ class WindowEncoder:
         thread: str,
         roots: CodeRoots,
         samples: Sequence[StackSample],
-        pauses: Sequence[GcPause],
+        pauses: Sequence[PauseWithStack],
     ) -> dict[str, Any]:
         fields: dict[str, Any] = {}
         if samples:
             stacks, milliseconds, steps = zip(*samples, strict=True)
             fields["samples"] = [list(map(self._stack, stacks)), milliseconds, _differences(steps)]
-            if roots != self._roots:
-                fields["roots"] = self._roots = roots
+        if any(stack for _, stack in pauses):
+            fields["paused_at"] = [self._stack(stack) if stack else None for _, stack in pauses]
+        if fields and roots != self._roots:
+            fields["roots"] = self._roots = roots
         lists = {"files": self._files, "frames": self._frames, "stacks": self._stacks}
         fields |= {name: entries.take() for name, entries in lists.items() if entries.unwritten}
         if pauses:
             fields["pauses"] = [
                 [(time_ns - end_ns) // 1000, duration_ns // 1000, *rest]
-                for end_ns, duration_ns, *rest in pauses
+                for (end_ns, duration_ns, *rest), _ in pauses
             ]
         texts = {name: _json(value) for name, value in fields.items()}
         return {"dictionary": self._dictionary, "thread": thread, **texts}
@@ -112,7 +115,7 @@ class WindowEncoder:
 
 
 class StackWindow(NamedTuple):
-    """A window as it is read. Its `stacks` are numbers in its dictionary."""
+    """A window as it is read. Its `stacks` and `paused_at` are numbers in its dictionary."""
 
     dictionary: int
     thread: str
@@ -124,6 +127,7 @@ class StackWindow(NamedTuple):
     milliseconds: list[int]
     steps: list[int | None]
     pauses: list[GcPause]
+    paused_at: list[int | None]
 
     @classmethod
     def parse(cls, body: Mapping[str, Any], time_ns: int) -> "StackWindow":
@@ -143,6 +147,9 @@ class StackWindow(NamedTuple):
             raise TypeError("a sample is not of whole numbers")
         if min(milliseconds, default=0) < 0 or sum(milliseconds) * 1000 > _MAX_US:
             raise ValueError("a sample's time is out of range")
+        pauses = [_parse_pause(time_ns, *pause) for pause in field("pauses", ())]
+        if len(paused_at := field("paused_at", [None] * len(pauses))) != len(pauses):
+            raise ValueError("its pauses and their stacks differ in number")
         return cls(
             dictionary=checked(body["dictionary"], int),
             thread=checked(body["thread"], str),
@@ -159,7 +166,8 @@ class StackWindow(NamedTuple):
             stacks=list(stacks),
             milliseconds=list(milliseconds),
             steps=_running_sums(differences),
-            pauses=[_parse_pause(time_ns, *pause) for pause in field("pauses", ())],
+            pauses=pauses,
+            paused_at=[None if one is None else checked(one, int) for one in paused_at],
         )
 
 

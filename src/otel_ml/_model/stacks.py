@@ -33,6 +33,9 @@ class GcPause(NamedTuple):
     collections: int = 1
 
 
+PauseWithStack = tuple[GcPause, Stack]  # The training thread's, which is empty if it is not known.
+
+
 class ThreadStack(NamedTuple):
     name: str
     frames: Sequence[CodeLine]  # Outermost first.

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -49,6 +50,7 @@ class Sampled(NamedTuple):
     stacks: list[Frames]  # One that was lost has no frames.
     pause_time: Array  # The ends of pauses for garbage collection.
     pause_seconds: Array
+    pause_stacks: list[Frames]  # One whose place is not known has no frames.
     is_whole: bool  # False if the stretch was thinned.
 
 
@@ -139,7 +141,9 @@ class RunStacks:
         paused = _inside(found.pause_time - found.pause_seconds / 2, starts, ends)
         return Sampled(
             *(found.time[kept], found.seconds[kept], found.step[kept], found.stack[kept]),
-            *(found.stacks, found.pause_time[paused], found.pause_seconds[paused], is_whole),
+            *(found.stacks, found.pause_time[paused], found.pause_seconds[paused]),
+            pause_stacks=list(itertools.compress(found.pause_stacks, paused)),
+            is_whole=is_whole,
         )
 
     def _of_windows(self, wanted: Sequence[int]) -> Sampled:
@@ -158,15 +162,20 @@ class RunStacks:
             milliseconds += window.milliseconds
             ends.append(self._ends[at])
             sizes.append(len(window.stacks))
-            pauses += [(pause.end_ns / 1e9, pause.duration_ns / 1e9) for pause in window.pauses]
+            for pause, where in zip(window.pauses, window.paused_at, strict=True):
+                frames = () if where is None else self._stack((stream, window.dictionary, where))
+                pauses.append(((pause.end_ns / 1e9, pause.duration_ns / 1e9), frames))
         seconds = np.array(milliseconds, float) / 1000
         passed = np.append(0.0, seconds.cumsum())
         # The last sample of a window has the window's time.
         time = np.repeat(ends - passed[np.cumsum(sizes, dtype=int)], sizes) + passed[1:]
-        pause_time, pause_seconds = np.array(sorted(pauses), float).reshape(-1, 2).T
+        pauses.sort(key=lambda one: one[0])
+        pause_time, pause_seconds = np.array([times for times, _ in pauses], float).reshape(-1, 2).T
         return Sampled(
             *(time, seconds, np.array(steps, float), np.array(stack, int)),
-            *([self._stack(key) for key in places], pause_time, pause_seconds, True),
+            *([self._stack(key) for key in places], pause_time, pause_seconds),
+            pause_stacks=[frames for _, frames in pauses],
+            is_whole=True,
         )
 
     def _stack(self, key: tuple[int, int, int]) -> Frames:

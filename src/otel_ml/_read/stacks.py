@@ -20,6 +20,8 @@ from otel_ml._read.stack_records import MALFORMED, StoredDump, frame_of, own_fra
 from otel_ml._read.tables import WHO, whose
 
 _NULL = -1
+# For each stack of one dictionary, its number in `_StackTexts`.
+_RowStacks = dict[int | None, int]
 
 
 class _RowGroup(NamedTuple):
@@ -79,32 +81,32 @@ class _StackRows:
             if isinstance(record, StackWindow):
                 dictionaries[stream, record.dictionary].add(record)
                 roots = record.roots or roots
-        numbers = collections.defaultdict[tuple[int, int], dict[int, int]](dict)
+        numbers = collections.defaultdict[tuple[int, int], _RowStacks](lambda: {None: _NULL})
         for stream, time_ns, record in records:
             if isinstance(record, StoredDump):
                 self._add_dump(stream, time_ns, record, roots)
                 continue
             key = stream, record.dictionary
             known = numbers[key]
-            for stack in record.stacks:
-                if stack not in known:
+            for stack in (*record.stacks, *record.paused_at):
+                if stack is not None and stack not in known:
                     known[stack] = self._texts.number(roots, dictionaries[key].stack(stack))
-            self._add_window(stream, time_ns, record, [known[one] for one in record.stacks])
+            self._add_window(stream, time_ns, record, known)
 
     def _add_window(
-        self, stream: int, time_ns: int, window: StackWindow, stacks: list[int]
+        self, stream: int, time_ns: int, window: StackWindow, known: _RowStacks
     ) -> None:
-        if stacks:
+        if stacks := [known[one] for one in window.stacks]:
             weights_ns = np.array(window.milliseconds, np.int64) * 1_000_000
             times = time_ns - weights_ns.sum() + weights_ns.cumsum()
             kind, thread = self._label("sample"), self._label(window.thread)
             group = _RowGroup(len(stacks), stream, kind, thread, training=True)
             self._add(group, times, window.steps, weights_ns, stacks)
-        for pause in window.pauses:
+        for pause, stack in zip(window.pauses, window.paused_at, strict=True):
             group = _RowGroup(
                 1, stream, self._label("gc"), generation=pause.generation, pauses=pause.collections
             )
-            self._add(group, [pause.end_ns], [pause.step], [pause.duration_ns], [_NULL])
+            self._add(group, [pause.end_ns], [pause.step], [pause.duration_ns], [known[stack]])
 
     def _add_dump(self, stream: int, time_ns: int, dump: StoredDump, roots: CodeRoots) -> None:
         for thread in dump.threads:

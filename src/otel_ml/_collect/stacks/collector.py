@@ -114,10 +114,11 @@ class _StackSampler:
 
     def look(self) -> None:
         # The time is read first, so that no record is later than its run's end.
-        now_ns, now_ms = time.time_ns(), time.monotonic_ns() // 1_000_000
+        now_ns, monotonic_ns = time.time_ns(), time.monotonic_ns()
+        now_ms = monotonic_ns // 1_000_000
         if (run := self._writer.newest) is not self._run:
             self._change_run(run, now_ns, now_ms)
-        is_stalled = run is not None and self._wants_stacks and self._sample(run, now_ms)
+        is_stalled = run is not None and self._wants_stacks and self._sample(run, monotonic_ns)
         self._looked_ns, self._looked_ms = now_ns, now_ms
         if is_stalled or now_ms - self._written_ms >= WINDOW_MS:
             self.write_window()
@@ -144,10 +145,12 @@ class _StackSampler:
             self._stalls = StallWatch(self._looked_ms / 1000, self._allowance)
             self._windows = WindowMaker(self._writer, run.subject, self._roots, self._dictionaries)
 
-    def _sample(self, run: ActiveRun, now_ms: int) -> bool:
+    def _sample(self, run: ActiveRun, monotonic_ns: int) -> bool:
         """Returns whether a dump is due."""
+        now_ms = monotonic_ns // 1_000_000
         step, threads, windows = run.steps.current, self._threads, self._windows
         stack = threads.read(run.thread_id, step, now_ms / 1000)
+        self._pauses.note_sample(stack, monotonic_ns)
         # A window is of one thread, and has no gap.
         if windows.samples and (threads.name != windows.thread or not stack):
             self.write_window()

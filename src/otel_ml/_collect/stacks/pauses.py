@@ -3,6 +3,9 @@
 The callbacks are made of built-ins alone. One written in Python would run on the training thread,
 in the middle of anything: `torch.compile` would trace it, and a Ctrl-C that arrived during the
 collection would be raised inside it, and there be printed and ignored.
+
+Nor do they look at a frame. That would run the job's audit hooks, which are Python code, and in
+Python 3.11 `sys._getframe` corrupts memory if the collection began while a generator was made.
 """
 
 import collections
@@ -16,12 +19,15 @@ from itertools import repeat, starmap
 from typing import Any
 
 from otel_ml._base import forks
-from otel_ml._model.stacks import GcPause
+from otel_ml._model.stacks import GcPause, PauseWithStack, Stack
 from otel_ml._record.steps import StepCounter
 
 # Shorter pauses are summed, and so are all but the longest of a window.
 SHORT_NS = 1_000_000
 MAX_LISTED = 16
+# A pause holds the GIL, so the sampler is often waiting when it ends. But if another thread gets
+# the GIL first, the training thread may have moved on by the time of the sample.
+AT_ONCE_NS = 200_000
 # They wait only while our thread cannot run.
 MAX_WAITING = 100_000
 
@@ -34,6 +40,7 @@ class PauseTimer:
         self._steps = StepCounter()  # Those of the run that is under way.
         self._followed_ns = 0
         self._timed: collections.deque[TimedCollection] = collections.deque(maxlen=MAX_WAITING)
+        self._stacks: dict[int, Stack] = {}  # By the end of a pause.
         notes: dict[str, Any] = {"began": None, "stop": {"generation": 0}}
         clock = starmap(time.monotonic_ns, repeat(()))
         read_steps = operator.attrgetter(*(f"_steps.{name}" for name in StepCounter.__slots__))
@@ -68,7 +75,12 @@ class PauseTimer:
         """Earlier pauses that are still to be taken have no step: theirs is another run's."""
         self._steps, self._followed_ns = steps, time.monotonic_ns()
 
-    def take(self, until_ns: int | None = None) -> list[GcPause]:
+    def note_sample(self, stack: Stack, monotonic_ns: int) -> None:
+        """One that follows a pause at once shows where the thread was paused."""
+        if self._timed and 0 <= monotonic_ns - (end_ns := self._timed[-1][1]) < AT_ONCE_NS:
+            self._stacks[end_ns] = stack
+
+    def take(self, until_ns: int | None = None) -> list[PauseWithStack]:
         """The pauses since the last call, or those that had ended by `until_ns`, in Unix time."""
         to_unix_ns, timed = time.time_ns() - time.monotonic_ns(), self._timed
         taken = []
@@ -76,20 +88,21 @@ class PauseTimer:
             if until_ns is not None and timed[0][1] + to_unix_ns > until_ns:
                 break
             began_ns, end_ns, generation, steps = timed.popleft()
+            stack = self._stacks.pop(end_ns, ())
             if began_ns is not None:  # None if it was under way when the callbacks came.
-                taken.append((end_ns - began_ns, end_ns, generation, steps))
+                taken.append((end_ns - began_ns, end_ns, generation, steps, stack))
         taken.sort(key=operator.itemgetter(0), reverse=True)
         pauses, to_sum = [], collections.defaultdict(list)
-        for place, (duration_ns, end_ns, generation, steps) in enumerate(taken):
+        for place, (duration_ns, end_ns, generation, steps, stack) in enumerate(taken):
             if duration_ns >= SHORT_NS and place < MAX_LISTED:
                 step = _step_of(steps) if end_ns > self._followed_ns else None
-                pauses.append(GcPause(end_ns + to_unix_ns, duration_ns, generation, step))
+                pauses.append((GcPause(end_ns + to_unix_ns, duration_ns, generation, step), stack))
             else:
                 to_sum[generation].append((end_ns, duration_ns))
         for generation, short in to_sum.items():
             ends, durations = zip(*short, strict=True)
             last_ns = max(ends) + to_unix_ns
-            pauses.append(GcPause(last_ns, sum(durations), generation, None, len(short)))
+            pauses.append((GcPause(last_ns, sum(durations), generation, None, len(short)), ()))
         return pauses
 
 

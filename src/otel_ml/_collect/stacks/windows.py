@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from otel_ml._format.stack_windows import StackSample, WindowEncoder
 from otel_ml._model.code_roots import CodeRoots
 from otel_ml._model.records import RunKey
-from otel_ml._model.stacks import STACK_SAMPLES, GcPause, StackSamples
+from otel_ml._model.stacks import STACK_SAMPLES, PauseWithStack, StackSamples
 from otel_ml._record.writer import Writer
 
 # A reader that lacks one window may lack the stacks of the rest of its dictionary.
@@ -28,7 +28,7 @@ class WindowMaker:
         self._roots, self._dictionaries = roots, dictionaries
         self._windows_left = self._dropped = 0
 
-    def take(self, time_ns: int, pauses: Sequence[GcPause]) -> StackSamples | None:
+    def take(self, time_ns: int, pauses: Sequence[PauseWithStack]) -> StackSamples | None:
         """`time_ns` is that of the last sample. None if there is nothing to record."""
         samples, self.samples = self.samples, []
         if not (samples or pauses):

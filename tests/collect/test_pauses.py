@@ -1,0 +1,129 @@
+"""Pauses for garbage collection."""
+
+import gc
+import inspect
+import itertools
+import threading
+import time
+
+import pytest
+
+import otel_ml
+from otel_ml._collect.stacks import collector
+from support import wait_for
+from support.stacks import rows
+
+
+@pytest.fixture(autouse=True)
+def short_windows(monkeypatch):
+    monkeypatch.setattr(collector, "WINDOW_MS", 100)
+    monkeypatch.setenv("OTEL_ML_SAMPLE_INTERVAL_S", "0")
+
+
+@pytest.fixture
+def heap():
+    """With it, a full collection is a long pause on any machine."""
+    return [[number] for number in range(300_000)]
+
+
+def full_collections():
+    return [row for row in rows("gc") if row["generation"] == 2]
+
+
+def tidy_up():
+    return gc.collect(), inspect.currentframe().f_lineno
+
+
+def test_a_long_pause_has_its_generation_duration_and_step(heap):
+    with otel_ml.init() as ctx:
+        ctx.report({"loss": 1.0}, step=6)
+        ctx.report({"epoch_loss": 1.0}, step=0)
+        wait_for(lambda: rows("sample"))
+        began = time.monotonic()
+        gc.collect()
+        took_s = time.monotonic() - began
+        ctx.report({"loss": 1.0}, step=7)
+
+    pause = full_collections()[-1]
+    assert (pause["step"], pause["pauses"]) == (7, 1)
+    assert 0.001 <= pause["seconds"] <= took_s
+
+
+def test_a_pause_has_the_line_that_set_it_off_or_none_whoever_gets_the_gil_next(heap):
+    stop, steps = threading.Event(), itertools.count()
+
+    def compete():
+        while not stop.wait(0.02):
+            pass
+
+    def placed():
+        return [row for row in full_collections() if row["stack"] and row["step"] in tidied]
+
+    def tidy_up_and_look():
+        for _ in range(10):
+            ctx.report({"loss": 1.0}, step=(step := next(steps)))
+            tidied.add(step + 1)
+            lines.add(tidy_up()[1])
+            work_until = time.perf_counter() + 0.001
+            while time.perf_counter() < work_until:
+                pass
+            time.sleep(0.01)
+        ctx.report({"loss": 1.0}, step=next(steps))
+        return len(placed()) >= 8
+
+    tidied, lines = set(), set()
+    threading.Thread(target=compete).start()
+    try:
+        with otel_ml.init() as ctx:
+            wait_for(tidy_up_and_look, timeout_s=200)
+    finally:
+        stop.set()
+
+    found = {row["code"].split("/")[-1] for row in placed()}
+    assert found == {f"test_pauses.py:{line} in tidy_up" for line in lines}
+
+
+def test_a_pause_has_no_stack_when_stacks_are_off(heap):
+    with otel_ml.init(capture="-stacks"):
+        gc.collect()
+
+    assert {(row["stack"], row["code"]) for row in full_collections()} == {(None, None)}
+
+
+def test_short_pauses_are_summed_and_none_is_lost():
+    with otel_ml.init(capture=["gc"]):
+        before = sum(one["collections"] for one in gc.get_stats())
+        for _ in range(1000):
+            gc.collect(0)
+        made = sum(one["collections"] for one in gc.get_stats()) - before
+        time.sleep(0.2)
+
+    assert made <= sum(row["pauses"] for row in rows("gc")) < made + 50
+    assert len(rows("gc")) < 100 and rows("sample") == []
+
+
+def test_a_collection_runs_no_python_code_of_ours_and_no_audit_hook(script):
+    """A Ctrl-C would be raised in it and ignored, and `torch.compile` would trace it."""
+    child = script(
+        """
+        import gc, sys, otel_ml
+
+        heap, called = [[number] for number in range(1_000_000)], []
+
+        def hook(event, arguments):
+            pass
+
+        hook.__cantrace__ = True
+        sys.addaudithook(hook)
+        with otel_ml.init():
+            gc.collect()
+            sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame))
+            gc.collect(0)
+            gc.collect()
+            during = len(called)
+            sys.setprofile(None)
+        print(during)
+        """
+    )
+
+    assert child.communicate()[0] == "0\n" and full_collections()
