@@ -3,13 +3,13 @@
 import gc
 import inspect
 import itertools
-import threading
 import time
 
 import pytest
 
 import otel_ml
-from otel_ml._collect.stacks import collector
+from otel_ml._collect.stacks import collector, pauses
+from otel_ml._model.stacks import CodeLine
 from support import wait_for
 from support.stacks import rows
 
@@ -49,38 +49,32 @@ def test_a_long_pause_has_its_generation_duration_and_step(heap):
     assert 0.001 <= pause["seconds"] <= took_s
 
 
-def test_a_pause_has_the_line_that_set_it_off_or_none_whoever_gets_the_gil_next(heap):
-    stop, steps = threading.Event(), itertools.count()
-
-    def compete():
-        while not stop.wait(0.02):
-            pass
-
-    def placed():
-        return [row for row in full_collections() if row["stack"] and row["step"] in tidied]
-
+def test_a_long_pause_has_the_line_that_set_it_off(heap):
     def tidy_up_and_look():
-        for _ in range(10):
-            ctx.report({"loss": 1.0}, step=(step := next(steps)))
-            tidied.add(step + 1)
-            lines.add(tidy_up()[1])
-            work_until = time.perf_counter() + 0.001
-            while time.perf_counter() < work_until:
-                pass
-            time.sleep(0.01)
-        ctx.report({"loss": 1.0}, step=next(steps))
-        return len(placed()) >= 8
+        _, line = tidy_up()
+        codes = [row["code"] or "" for row in full_collections()]
+        return any(code.endswith(f"test_pauses.py:{line} in tidy_up") for code in codes)
 
-    tidied, lines = set(), set()
-    threading.Thread(target=compete).start()
-    try:
-        with otel_ml.init() as ctx:
-            wait_for(tidy_up_and_look, timeout_s=200)
-    finally:
-        stop.set()
+    with otel_ml.init():
+        assert wait_for(tidy_up_and_look, timeout_s=200)
 
-    found = {row["code"].split("/")[-1] for row in placed()}
-    assert found == {f"test_pauses.py:{line} in tidy_up" for line in lines}
+
+@pytest.mark.parametrize(("later_ns", "is_its_own"), [(-1, False), (50_000, True), (10**6, False)])
+def test_only_a_sample_that_follows_a_pause_at_once_shows_its_place(
+    later_ns, is_its_own, monkeypatch
+):
+    stack, end_ns = (CodeLine("train.py", 1, "train"),), 10**9
+    with monkeypatch.context() as patch:
+        patch.setattr(pauses.time, "monotonic_ns", itertools.cycle([0, end_ns]).__next__)
+        timer = pauses.PauseTimer()
+    gc.collect()  # So that no other collection is due.
+    timer.open()
+    gc.collect(0)
+    timer.close()
+
+    timer.note_sample(stack, end_ns + later_ns)
+
+    assert timer.take()[0][1] == (stack if is_its_own else ())
 
 
 def test_a_pause_has_no_stack_when_stacks_are_off(heap):
