@@ -49,14 +49,20 @@ def test_a_long_pause_has_its_generation_duration_and_step(heap):
     assert 0.001 <= pause["seconds"] <= took_s
 
 
-def test_a_long_pause_has_the_line_that_set_it_off(heap):
+@pytest.mark.parametrize("also_runs", ["nothing", "a callback"])
+def test_a_long_pause_has_the_line_that_set_it_off(heap, also_runs, request):
+    """Python code within a collection, such as JAX's callback, lets the sampler in early."""
+    if also_runs == "a callback":
+        gc.callbacks.insert(0, callback := lambda phase, info: None)
+        request.addfinalizer(lambda: gc.callbacks.remove(callback))
+
     def tidy_up_and_look():
         _, line = tidy_up()
-        codes = [row["code"] or "" for row in full_collections()]
-        return any(code.endswith(f"test_pauses.py:{line} in tidy_up") for code in codes)
+        stacks = [row["stack"] or "" for row in full_collections()]
+        return sum(f"test_pauses.py:{line} in tidy_up\n" in f"{one}\n" for one in stacks) >= 3
 
     with otel_ml.init():
-        assert wait_for(tidy_up_and_look, timeout_s=200)
+        assert wait_for(tidy_up_and_look, timeout_s=120)
 
 
 @pytest.mark.parametrize(("later_ns", "is_its_own"), [(-1, False), (50_000, True), (10**6, False)])

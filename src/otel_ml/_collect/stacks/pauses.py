@@ -40,8 +40,9 @@ class PauseTimer:
         self._steps = StepCounter()  # Those of the run that is under way.
         self._followed_ns = 0
         self._timed: collections.deque[TimedCollection] = collections.deque(maxlen=MAX_WAITING)
-        self._stacks: dict[int, Stack] = {}  # By the end of a pause.
+        self._stacks: dict[int, Stack] = {}  # By the start of a pause.
         notes: dict[str, Any] = {"began": None, "stop": {"generation": 0}}
+        self._notes = notes
         clock = starmap(time.monotonic_ns, repeat(()))
         read_steps = operator.attrgetter(*(f"_steps.{name}" for name in StepCounter.__slots__))
         starts = map(notes.__setitem__, repeat("began"), clock)
@@ -76,9 +77,15 @@ class PauseTimer:
         self._steps, self._followed_ns = steps, time.monotonic_ns()
 
     def note_sample(self, stack: Stack, monotonic_ns: int) -> None:
-        """One that follows a pause at once shows where the thread was paused."""
-        if self._timed and 0 <= monotonic_ns - (end_ns := self._timed[-1][1]) < AT_ONCE_NS:
-            self._stacks[end_ns] = stack
+        """One that is within a pause, or follows it at once, shows where the thread was paused.
+
+        A finalizer or another library's callback lets the sampler in before the end.
+        """
+        began_ns = self._notes.get("began")
+        if began_ns is None and self._timed and 0 <= monotonic_ns - self._timed[-1][1] < AT_ONCE_NS:
+            began_ns = self._timed[-1][0]
+        if began_ns is not None:
+            self._stacks[began_ns] = stack
 
     def take(self, until_ns: int | None = None) -> list[PauseWithStack]:
         """The pauses since the last call, or those that had ended by `until_ns`, in Unix time."""
@@ -88,8 +95,8 @@ class PauseTimer:
             if until_ns is not None and timed[0][1] + to_unix_ns > until_ns:
                 break
             began_ns, end_ns, generation, steps = timed.popleft()
-            stack = self._stacks.pop(end_ns, ())
             if began_ns is not None:  # None if it was under way when the callbacks came.
+                stack = self._stacks.pop(began_ns, ())
                 taken.append((end_ns - began_ns, end_ns, generation, steps, stack))
         taken.sort(key=operator.itemgetter(0), reverse=True)
         pauses, to_sum = [], collections.defaultdict(list)
