@@ -6,8 +6,9 @@ the fixed costs do to a step of a few milliseconds.
 
 Three processes run that loop. One has an open context, watches the model and reports its loss. Two
 are bare, and the second of them shows the noise. They take turns of five steps, in changing order,
-for whole hundreds of steps. The result is the ratio of their total wall times. Our other threads go
-on between turns, so the ratio of the CPU times of the whole processes is given too. It needs the
+for whole hundreds of steps. Each set of fresh processes starts them in another order, so that no
+place in it favours one. The result is the ratio of their total wall times. Our other threads go on
+between turns, so the ratio of the CPU times of the whole processes is given too. It needs the
 environment that `make test-frameworks` makes. `--quick` runs 100 steps, and `--full` twelve sets.
 """
 
@@ -74,12 +75,9 @@ class Job:
         return sum(psutil.Process(self.child.pid).cpu_times()[:2])
 
 
-def one_set(shape, steps):
+def one_set(shape, steps, names):
     with tempfile.TemporaryDirectory() as folder:
-        jobs = {
-            name: Job(folder, name == "Watched", shape)
-            for name in ("Bare", "Watched", "Bare again")
-        }
+        jobs = {name: Job(folder, name == "Watched", shape) for name in names}
         cpu = {name: -job.cpu_s() for name, job in jobs.items()}
         wall = dict.fromkeys(jobs, 0.0)
         for order in itertools.islice(itertools.cycle(itertools.permutations(jobs)), steps // TURN):
@@ -99,7 +97,8 @@ def main():
         sys.exit("Run `make test-frameworks` first.")
     for case, (shape, steps) in CASES.items():
         steps = 100 if "--quick" in sys.argv else steps
-        sets = [one_set(shape, steps) for _ in range(SETS)]
+        orders = itertools.cycle(itertools.permutations(("Bare", "Watched", "Bare again")))
+        sets = [one_set(shape, steps, next(orders)) for _ in range(SETS)]
         step_ms = 1000 * statistics.median(wall["Bare"] for wall, _ in sets) / steps
         print(f"-- {case}: a bare step takes {step_ms:.1f} ms")
         for name in ("Watched", "Bare again"):
