@@ -23,7 +23,6 @@ _find_private_names = operator.attrgetter(
     "_C._AutoDispatchBelowADInplaceOrView",
     "_C._DisableAutocast",
     "_C._FunctionBase._register_hook_dict",
-    "_C._FunctionBase._sequence_nr",
     "_C._are_functorch_transforms_active",
     "_C._current_graph_task_id",
     "_C._functorch.is_functorch_wrapped_tensor",
@@ -32,7 +31,6 @@ _find_private_names = operator.attrgetter(
     "_C._len_torch_dispatch_stack",
     "Tensor._backward_hooks",
     "_foreach_norm",
-    "nn.modules.module._has_any_global_hook",
 )
 
 

@@ -3,7 +3,6 @@
 import weakref
 from typing import Any, NamedTuple
 
-from otel_ml._hooks.layers import bare_linear
 from otel_ml._hooks.layers.norms import is_plain
 from otel_ml._model.layers import WHOLE_MODEL
 
@@ -41,7 +40,6 @@ class WatchedModel:
                 self._modules.append(weakref.ref(module))
         self.trainable: list[Trainable] = []
         self.tied_to: dict[int, list[str]] = {}
-        self._linear: set[int] = set()  # The layers of exactly that class that share no weight.
         self.has_unreadable = False
         self.is_on_host = self.has_one_dtype = True
 
@@ -49,10 +47,6 @@ class WatchedModel:
     def modules(self) -> list[tuple[int, Any]]:
         found = enumerate(module() for module in self._modules)
         return [(layer, module) for layer, module in found if module is not None]
-
-    def is_bare_linear(self, layer: int) -> bool:
-        module = self._modules[layer]() if layer in self._linear else None
-        return type(module) is self._torch.nn.Linear and bare_linear.is_bare(self._torch, module)
 
     def is_sharded(self) -> bool:
         if (root := self.root()) is None:
@@ -65,7 +59,6 @@ class WatchedModel:
         """Again and again, since layers are frozen, unfrozen, moved and loaded."""
         owners: dict[int, int] = {}
         self.trainable, self.tied_to, self.has_unreadable = [], {}, False
-        self._linear = set()
         for layer, module in self.modules:
             for key, tensor in module._parameters.items():
                 if tensor is None or not tensor.requires_grad:
@@ -77,11 +70,8 @@ class WatchedModel:
                     owners[id(tensor)] = layer
                     name = f"{self.names[layer]}.{key}".removeprefix(f"{WHOLE_MODEL}.")
                     self.trainable.append(Trainable(layer, name, tensor))
-                    if key == "weight" and type(module) is self._torch.nn.Linear:
-                        self._linear.add(layer)
                 elif not self._torch.nn.parameter.is_lazy(tensor):
                     self.has_unreadable = True
-        self._linear -= self.tied_to.keys()
         self.is_on_host = all(one.tensor.is_cpu for one in self.trainable)
         self.has_one_dtype = len({one.tensor.dtype for one in self.trainable}) == 1
 

@@ -11,7 +11,7 @@ those would cost it cache misses and page faults, so most are let go if the forw
 import functools
 import math
 import weakref
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 from otel_ml._hooks.layers.norms import Norm, NormBatch, is_plain, is_recorded, norm_of
@@ -36,15 +36,13 @@ class TensorTap:
     held: Any = None  # Its values, without their graph.
     size = 0
     place = 0  # Among the outputs of the autograd node that made it.
-    sequence = 0  # That node's number, which rises as they are made.
     has_hook = is_overwritten = False
-    is_inferred = False  # Its gradient has no hook, and is worked out from others.
     value: Norm | None = None  # It stays None if the tensor was let go unread.
     gradient: Norm | None = None
     order = 0  # When its gradient came, from 1.
 
-    def __init__(self, tensor: Any, slot: int) -> None:
-        self.tensor, self.version, self.slot = weakref.ref(tensor), tensor._version, slot
+    def __init__(self, tensor: Any) -> None:
+        self.tensor, self.version = weakref.ref(tensor), tensor._version
 
     @property
     def norm(self) -> float:
@@ -78,10 +76,7 @@ class PassTrace:
         self._first_size = self._held_values = self._gradient_count = 0
         self._earlier: tuple[int, int] = (after._first_size, len(after.calls)) if after else (0, 0)
         self._loss: float = after._loss if after else 0.0
-        # A weight's gradient is of all its layer's calls, and says nothing about one of several.
-        self._called: set[int] = set()
-        self._called_again: set[int] = after._called_again if after else set()
-        self._taps: list[TensorTap] = []  # By slot.
+        self._taps: list[TensorTap] = []  # A tap's place here is its slot.
         self._by_id: dict[int, TensorTap] = {}
         # The last pass's hooked tensors that are still alive, by id. This pass may use one again.
         self._survivors: dict[int, _Survivor] = after._living() if after else {}
@@ -98,9 +93,7 @@ class PassTrace:
     def is_bypassed(self) -> bool:
         """Whether it awaits gradients, and has had none: the backward pass was another model's."""
         has_gradients = self._gradients or self._gradient_count
-        return not has_gradients and any(
-            call.output.has_hook or call.output.is_inferred for call in self.calls
-        )
+        return not has_gradients and any(call.output.has_hook for call in self.calls)
 
     @property
     def is_worth_thinning(self) -> bool:
@@ -123,11 +116,8 @@ class PassTrace:
         noted, self.noted, self.foreseen = self.noted, [], 0
         return noted
 
-    def tap_noted(self, is_bare_linear: Callable[[int], bool] | None = None) -> None:
-        """Ask for the gradients of what was noted, and let go of its autograd graph.
-
-        With `is_bare_linear`, a pass that is held leaves out those that can be worked out.
-        """
+    def tap_noted(self) -> None:
+        """Ask for the gradients of what was noted, and let go of its autograd graph."""
         noted = self.drop_noted()
         if self.room < 0:
             self.holds_tensors = False
@@ -135,34 +125,15 @@ class PassTrace:
             return
         if not self.holds_tensors:
             self.reduce_held()
-        for layer, _, _, _, _ in noted:
-            (self._called_again if layer in self._called else self._called).add(layer)
         is_transformed = self._torch._C._functorch.is_functorch_wrapped_tensor
         for layer, args, kwargs, output, version in noted:
-            if is_transformed(output) or (tap := self._tap(output)) is None:
+            if is_transformed(output) or (tap := self._tap(output, is_output=True)) is None:
                 continue
             tap.is_overwritten = tap.version != version
             inputs = []
             for given in (*args, *kwargs.values()) if kwargs else args:
-                if (own := self._tap(tensor := self.first_tensor(given))) is not None:
+                if (own := self._tap(self.first_tensor(given))) is not None:
                     inputs.append(own)
-                    if not (own.has_hook or own is tap):
-                        self._hook(own, tensor)
-            if not tap.has_hook:
-                tap.is_inferred = bool(
-                    is_bare_linear
-                    and self.holds_tensors
-                    and inputs
-                    and inputs[0].has_hook
-                    and output.requires_grad
-                    and not (tap.is_overwritten or output._backward_hooks)
-                    and layer not in self._called_again
-                    and is_bare_linear(layer)
-                )
-                if tap.is_inferred:
-                    tap.sequence = output.grad_fn._sequence_nr()
-                else:
-                    self._hook(tap, output, is_output=True)
             self.calls.append(TracedCall(layer, inputs, tap))
         self.room = min(self.room, HELD_VALUES - self._held_values)  # Foreseen calls count too.
 
@@ -185,7 +156,7 @@ class PassTrace:
             else:
                 kept.add(inputs[0])
         for tap in self._unread:
-            if (tap.has_hook or tap.is_inferred) and tap not in kept:
+            if tap.has_hook and tap not in kept:
                 tap.held = None
 
     def reduce_held(self) -> None:
@@ -239,18 +210,19 @@ class PassTrace:
     def _living(self) -> dict[int, _Survivor]:
         """No parameters: torch refuses to swap a tensor that has a weak reference."""
         return {
-            id(tensor): _Survivor(tap.tensor, tap.slot)
-            for tap in self._taps
+            id(tensor): _Survivor(tap.tensor, slot)
+            for slot, tap in enumerate(self._taps)
             if (tensor := tap.tensor()) is not None and tap.has_hook
         }
 
-    def _tap(self, tensor: Any) -> TensorTap | None:
+    def _tap(self, tensor: Any, *, is_output: bool = False) -> TensorTap | None:
         known = self._by_id.get(key := id(tensor))
         if known and id(known.tensor()) == key and known.version == tensor._version:
             return known
         if not is_plain(self._torch, tensor):
             return None
-        tap = self._by_id[key] = TensorTap(tensor, len(self._taps))
+        slot, tap = len(self._taps), TensorTap(tensor)
+        self._by_id[key] = tap
         self._taps.append(tap)
         if self.holds_tensors:
             # A foreseen call has not been measured, and may be larger than ever or on a GPU.
@@ -264,13 +236,9 @@ class PassTrace:
             self._unread.append(tap)
         else:
             self._values.append((tap, norm_of(self._torch, tensor)))
-        return tap
-
-    def _hook(self, tap: TensorTap, tensor: Any, *, is_output: bool = False) -> None:
         if (node := tensor.grad_fn) is None:
-            return
-        tap.has_hook, tap.is_inferred, tap.place = True, False, tensor.output_nr
-        tap.sequence, slot, key = node._sequence_nr(), tap.slot, id(tensor)
+            return tap
+        tap.has_hook, tap.place = True, tensor.output_nr
         if is_output and tensor._backward_hooks:
             self._hook_first(slot, tensor._backward_hooks)
         elif not self.holds_tensors:
@@ -279,6 +247,7 @@ class PassTrace:
             self._handles.append(node.register_prehook(self._slots.hook(slot)))
         else:
             self._slots.attach(node, slot)
+        return tap
 
     def _hook_first(self, slot: int, hooks: dict[int, Any]) -> None:
         """What hooks on a layer's output do to the gradient is that layer's doing."""

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from otel_ml._hooks.layers.bare_linear import with_inferred_gradients
 from otel_ml._hooks.layers.passes import TensorTap
 from otel_ml._hooks.layers.readings import PassReading, Vector
 from otel_ml._model import layers
@@ -205,8 +204,7 @@ class Sentry:
             LayerCall(call.layer, [places[tap] for tap in call.inputs], places[call.output])
             for call in reading.calls
         ]
-        look = CloseLook(reading.step, self._highest_total, states, tensors, calls)
-        return with_inferred_gradients(look, list(places))
+        return CloseLook(reading.step, self._highest_total, states, tensors, calls)
 
     def _state_of(
         self, tap: TensorTap, key: _Key, reading: PassReading, has_gradients: bool

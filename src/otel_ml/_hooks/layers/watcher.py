@@ -113,7 +113,7 @@ class ModelWatcher:
         if self._thread not in (None, threading.get_ident()):
             return
         if trace.noted:
-            self._tap_noted()
+            trace.tap_noted()
         if not trace.is_worth_thinning or is_recorded(self._torch):
             return
         if self._sentry.wants_values:
@@ -192,7 +192,7 @@ class ModelWatcher:
                 if is_real and layer != _NO_LAYER:
                     trace.note(layer, args, kwargs, output)
                 if is_root or trace.room < 0 or not trace.holds_tensors:
-                    self._tap_noted()
+                    trace.tap_noted()
             except Exception as error:
                 self.fail(error)
 
@@ -219,9 +219,6 @@ class ModelWatcher:
         hide_from_dynamo(call, with_callees=False)
         hide_from_dynamo(note)
         return call
-
-    def _tap_noted(self) -> None:
-        self._trace.tap_noted(None if self._sentry.wants_values else self.model.is_bare_linear)
 
     def _begin_noting(self) -> PassTrace:
         if not self._trace.calls:
