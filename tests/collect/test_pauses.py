@@ -66,7 +66,7 @@ def test_a_long_pause_has_the_line_that_set_it_off(heap, also_runs, request):
 
 
 @pytest.mark.parametrize(("later_ns", "is_its_own"), [(-1, False), (50_000, True), (10**6, False)])
-def test_only_a_sample_that_follows_a_pause_at_once_shows_its_place(
+def test_a_sample_after_a_pause_shows_its_place_only_if_it_follows_at_once(
     later_ns, is_its_own, monkeypatch
 ):
     stack, end_ns = (CodeLine("train.py", 1, "train"),), 10**9

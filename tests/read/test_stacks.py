@@ -152,13 +152,14 @@ VALUES = st.recursive(
     VALUES,
 )
 def test_any_field_is_either_refused_or_gives_whole_stacks(name, value):
+    with_pause = {"pauses": "[[0,1,0,null,1]]"} if name == "paused_at" else {}
     try:
-        window = StackWindow.parse(GOOD | {name: json.dumps(value)}, START_NS)
+        window = StackWindow.parse(GOOD | with_pause | {name: json.dumps(value)}, START_NS)
     except (ValueError, TypeError, LookupError):
         return
     dictionary = StackDictionary()
     dictionary.add(window)
-    for number in window.stacks:
+    for number in (*window.stacks, *window.paused_at):
         for line in dictionary.stack(number) or ():
             assert list(map(type, line)) == [str, int, str, bool]
 
