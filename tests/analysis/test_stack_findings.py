@@ -187,6 +187,20 @@ def test_collection_pauses_are_no_straggler_and_no_imbalance(rank, steps):
     assert goodput()["slow_steps"] == pytest.approx(0.04 * steps, rel=0.15)
 
 
+@pytest.mark.parametrize(
+    ("placed", "code"),
+    [
+        (["log"] * 2, None),
+        (["log"] * 3, "train.py:30 in log_statistics"),
+        (["log", "forward"] * 4, None),
+    ],
+)
+def test_collection_gets_a_line_only_if_enough_pauses_agree_on_it(placed, code):
+    record(pauses=lambda rank, at: 0.4 * (at % 10 == 0) * (at >= 100) * (rank == 1), placed=placed)
+
+    assert found() == [("gc", 1, code)]
+
+
 def test_a_rank_that_waits_for_its_gpu_where_it_logs_is_innocent():
     record(4, log=lambda rank, at: 0.06 * (rank == 0), use=lambda rank: 0.98)
 

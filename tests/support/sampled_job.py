@@ -1,5 +1,7 @@
 """A DDP job on a made-up clock that has stack samples, for runs too long or wide to be real."""
 
+import itertools
+
 import numpy as np
 
 from otel_ml._model.stacks import CodeLine
@@ -32,10 +34,13 @@ STACKS = {
 _ORDER = ("evaluate", "save", "log", "stream", "data", "forward", "backward")
 
 
-def record(ranks=2, steps=1000, *, timers=True, use=None, pauses=None, stacks=True, **extra):
+def record(
+    ranks=2, steps=1000, *, timers=True, use=None, pauses=None, placed=None, stacks=True, **extra
+):
     """Each of `extra` gives a part's added seconds for a rank, as an array over the steps.
 
-    `use` gives a rank's GPU utilisation, and `pauses` its seconds of garbage collection.
+    `use` gives a rank's GPU utilisation, and `pauses` its seconds of garbage collection. If only
+    the first pauses have a stack, `placed` lists their parts.
     """
     random, at = np.random.default_rng(0), np.arange(steps)
     usual = {"data": 0.002, "forward": 0.03, "backward": 0.06}
@@ -58,7 +63,13 @@ def record(ranks=2, steps=1000, *, timers=True, use=None, pauses=None, stacks=Tr
                 writer.series(f"time/{name}", at, by_part[name], parts[name][rank])
             writer.series("loss", at, by_part["backward"] + 1e-6, 1 / (at + 1))
             paused = np.flatnonzero(collected[rank])
-            ended = zip(by_part["forward"][paused] - 0.01, collected[rank][paused], strict=True)
+            places = ["forward"] * len(paused) if placed is None else placed
+            ended = itertools.zip_longest(
+                by_part["forward"][paused] - 0.01,
+                collected[rank][paused],
+                [STACKS[name] for name in places[: len(paused)]],
+                fillvalue=(),
+            )
             if stacks:
                 writer.stacks(ends, [STACKS[name] for name in _ORDER] * steps, ended)
             if use:

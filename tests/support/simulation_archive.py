@@ -77,8 +77,8 @@ class Process:
         self._pipeline.write(Span(self.origin, subject, name, *ids, *times, attributes or {}))
 
     def stacks(self, ends, stacks, pauses=()):
-        """Samples a thread that is at `stacks[n]` until `ends[n]`. Pauses are (end, seconds),
-        and each has the stack of that moment.
+        """Samples a thread that is at `stacks[n]` until `ends[n]`. A pause is its end, its
+        seconds and its stack.
         """
         gaps = np.random.default_rng(self.subject.rank).integers(30, 90, int(ends[-1] / 0.03))
         times = np.cumsum(gaps) / 1000
@@ -91,11 +91,8 @@ class Process:
             maker.samples += [
                 StackSample(stacks[places[n]], gaps[n], None) for n in range(low, high)
             ]
-            due = [left.pop(0) for end, _ in list(left) if end <= times[high - 1]]
-            due = [
-                (GcPause(int(self._ns(end)), int(s * 1e9), 2, None), stacks[ends.searchsorted(end)])
-                for end, s in due
-            ]
+            due = [left.pop(0) for end, *_ in list(left) if end <= times[high - 1]]
+            due = [(GcPause(int(self._ns(end)), int(s * 1e9), 2, None), at) for end, s, at in due]
             self._pipeline.write(maker.take(int(self._ns(times[high - 1])), due))
 
     def flush(self):
