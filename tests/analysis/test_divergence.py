@@ -62,6 +62,16 @@ def test_a_spike_that_runs_into_nan_counts_from_the_spike():
     assert "checkpoint step 400" in found["advice"]
 
 
+def test_a_loss_that_explodes_from_the_start_has_no_usual_value():
+    train({"loss": 2 * 3.0 ** np.arange(100)})
+
+    (found,) = diverged()
+
+    assert found["evidence"].startswith(
+        "loss rose from the start: it was 2 before step 1, and reached 3.44e+47."
+    )
+
+
 def test_a_spike_that_recovers_costs_the_time_until_then():
     train({"loss": falling() + np.where(STEPS >= 600, 4 * np.exp(-(STEPS - 600) / 30), 0)})
 

@@ -318,9 +318,12 @@ def _finding(evidence: Evidence, loss: Readings, episode: Episode, rank: int | N
     if episode.usual is not None:
         during = value[first : episode.stop]
         peak = during[np.isfinite(during)].max(initial=episode.usual)
-        said += (
-            f" left its usual {episode.usual:.3g} at step {step[first]:,} and rose to {peak:.3g}"
-        )
+        if first < BLOCK:  # So few reports show nothing usual.
+            said += f" rose from the start: it was {episode.usual:.3g} before step {step[first]:,}"
+            said += f", and reached {peak:.3g}"
+        else:
+            said += f" left its usual {episode.usual:.3g} at step {step[first]:,}"
+            said += f" and rose to {peak:.3g}"
         said += "" if episode.nonfinite is None else ". It"
     if (at := episode.nonfinite) is not None:
         said += f" became {'NaN' if np.isnan(value[at]) else 'infinite'} at step {step[at]:,}"
