@@ -53,6 +53,22 @@ def test_the_exit_code_is_seen_and_stays_the_same(script, leaving, code, ending)
     assert endings() == [ending]
 
 
+def test_the_line_that_called_sys_exit_is_named(script):
+    job = script("""
+        import sys, otel_ml
+        otel_ml.init().report({"loss": 1}, step=0)
+
+        def check_data():
+            sys.exit(3)
+
+        check_data()
+    """)
+
+    assert job.wait() == 3
+    (finding,) = otel_ml.read().findings().to_pylist()
+    assert finding["code"].endswith(" in check_data")
+
+
 def test_sys_exit_is_left_as_it_was():
     original = sys.exit
 

@@ -7,8 +7,9 @@ import dis
 import functools
 import sys
 import threading
+import traceback
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any
 
 from otel_ml._record import exits
@@ -51,20 +52,19 @@ def _wrap(original: Callable[..., Any]) -> Any:
             original(*status)
         except SystemExit as leaving:
             if threading.current_thread() is threading.main_thread():
-                _note(leaving)
+                _note(leaving, sys._getframe().f_back)
+            leaving.with_traceback(None)  # A bare `raise` does not add this frame again.
             raise
 
     setattr(exit_, _MARK, original)
     return exit_
 
 
-def _note(leaving: SystemExit) -> None:
-    frame, cause = sys._getframe(), None
-    in_signal_handler = exits.is_signal_handler(frame)
-    while frame.f_back:
-        frame = frame.f_back
-        in_signal_handler = in_signal_handler or exits.is_signal_handler(frame)
-    if leaving.code not in (None, 0):
-        cause = exits.STOPPED if in_signal_handler else exits.cause_of(leaving)
+def _note(leaving: SystemExit, caller: FrameType | None) -> None:
+    """The exception has yet to pass through its callers, so it is lent their traceback."""
+    trace = None
+    for frame, line in traceback.walk_stack(caller) if caller else ():
+        trace = TracebackType(trace, frame, frame.f_lasti, line or 0)
+    cause = None if leaving.code in (None, 0) else exits.cause_of(leaving.with_traceback(trace))
     for watcher in _watchers:
-        watcher._cause, watcher._outermost = cause, frame
+        watcher._cause, watcher._outermost = cause, trace.tb_frame if trace else None
