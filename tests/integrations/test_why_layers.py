@@ -137,8 +137,14 @@ def test_without_activations_the_candidates_are_listed_with_the_reason():
 @pytest.mark.parametrize(
     ("fault", "said"),
     [
-        (with_one_nan, "The input of b was already NaN, and the output of a was sound"),
-        (lambda x: x + (x * 0).sqrt(), "already NaN when it reached a, and was sound at b"),
+        (
+            with_one_nan,
+            "The input of b was already NaN, and every output up to that of a was sound",
+        ),
+        (
+            lambda x: x + (x * 0).sqrt(),
+            "reached a, and every one before it was sound, the last at b",
+        ),
     ],
     ids=["forward", "backward"],
 )
@@ -293,6 +299,102 @@ def test_an_older_graph_that_runs_later_is_not_taken_for_this_passes(how):
     train(model, loss_at)
 
     assert named() == ["a"]
+
+
+def test_a_nan_in_a_second_towers_batch_is_not_placed_between_the_towers():
+    model = linears("image", "text")
+
+    def loss_at(step, x):
+        return error(model.image(x) * model.text(with_one_nan(x) if step == 33 else x))
+
+    train(model, loss_at)
+
+    assert named() == [] and "the code that makes that input, and at the batch" in diverged()
+
+
+@pytest.mark.parametrize("place", [0, 1])
+def test_an_lstm_is_not_blamed_for_the_state_that_it_is_given(place, pass_size):
+    model = nn.ModuleDict({"rnn": nn.LSTM(8, 8)})
+
+    def loss_at(step, x):
+        state = [torch.randn(1, 8), torch.randn(1, 8)]
+        state[place][0, 0] = math.nan if step == 33 else 0.0
+        return error(model.rnn(x, tuple(state))[0])
+
+    train(model, loss_at)
+
+    assert named() == [] and "The input of rnn was already NaN" in diverged()
+
+
+@pytest.mark.parametrize(("earlier", "at"), [("skipped batch", 50), ("jump", 32)])
+def test_trouble_that_had_passed_is_not_blamed_for_a_later_nan(earlier, at):
+    model = linears("a", "b", "c")
+    optimizer = torch.optim.SGD(model.parameters(), 0.001)
+    with otel_ml.init(strict=True) as ctx:
+        ctx.watch_layers(model)
+        for step in range(80):
+            x = torch.randn(32, 8)
+            if step == at - 1 and earlier == "jump":
+                model.a.weight.data *= 4
+            if step == at and earlier == "skipped batch":
+                x = with_one_nan(x)
+            if step == 60:
+                model.b.weight.data[0, 0] = math.nan
+            optimizer.zero_grad()
+            (loss := error(model.c(model.b(model.a(x).tanh())))).backward()
+            if loss.isfinite():
+                optimizer.step()
+            ctx.report({"loss": loss}, step=step)
+
+    assert named() == ["b"] and "Other trouble, which began at step" in diverged()
+
+
+def test_a_container_that_is_made_only_to_be_watched_is_watched():
+    first, second = nn.Linear(8, 8), nn.Linear(8, 8)
+    optimizer = torch.optim.SGD([*first.parameters(), *second.parameters()], 0.01)
+    with otel_ml.init(strict=True) as ctx:
+        ctx.watch_layers(nn.ModuleDict({"first": first, "rest": nn.ModuleList([second])}))
+        for step in range(50):
+            second.weight.data[0, 0] += math.nan if step == 33 else 0.0
+            optimizer.zero_grad()
+            (loss := error(second(first(torch.randn(32, 8))))).backward()
+            optimizer.step()
+            ctx.report({"loss": loss}, step=step)
+
+    assert named() == ["rest.0"]
+
+
+@pytest.mark.parametrize("change", ["head", "kept head", "adapter", "group", "copy"])
+def test_layers_that_come_later_are_watched(change):
+    model = linears("body", "head")
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    old_head = model.head if change == "kept head" else None
+    with otel_ml.init(strict=True) as ctx:
+        ctx.watch_layers(model, every=20)
+        for step in range(60):
+            if change == "copy":  # Of a target network, at every step.
+                model["target"] = nn.Linear(8, 8)
+            elif step == 10 and "head" in change:
+                model["head"] = nn.Linear(8, 8)
+                optimizer = torch.optim.SGD(model.parameters(), 0.01)
+            elif step == 10:
+                model.requires_grad_(False)
+                model["head"] = nn.Sequential(model.head, nn.Linear(8, 8))
+                if change == "group":
+                    optimizer.add_param_group({"params": model.head[1].parameters()})
+                else:
+                    optimizer = torch.optim.SGD(model.head[1].parameters(), 0.01)
+            if step == 45:
+                *_, last = model.head.modules()
+                last.register_forward_hook(lambda *call: with_one_nan(call[2]))
+            optimizer.zero_grad()
+            (loss := error(model.head(model.body(torch.randn(32, 8))))).backward()
+            optimizer.step()
+            ctx.report({"loss": loss}, step=step)
+
+    assert model.head is not old_head
+    assert named() == ["head.1" if change in ("adapter", "group") else "head"]
+    assert [one["step"] for one in frameworks.table("media", "layers/norms")] == [0, 20, 40]
 
 
 def test_layers_that_share_an_input_are_candidates_together():

@@ -85,7 +85,8 @@ def _of_loss(evidence: Evidence, layers: LayerEvidence) -> Iterator[Finding | In
         start = finding.start if episode.first else -math.inf
         end = finding.end if episode.stop < loss.size else math.inf
         if layers.is_watched:
-            said = layers.explain(start - LEAD_STEPS * step_s, end)
+            shown = loss.time[episode.first] + step_s  # It may be reported before `backward`.
+            said = layers.explain(start - LEAD_STEPS * step_s, end, shown=shown)
             yield finding._replace(evidence=f"{finding.evidence} {said}")
         else:
             yield finding._replace(advice=f"{finding.advice} {_WATCH_LAYERS}")

@@ -133,11 +133,14 @@ def _outputs(look: CloseLook) -> Blame | None:
         bad = tensors[next(filter(is_bad, first.inputs))]
         said = f"The input of {_label(look, first.layer)} was already {_value_state(bad)}"
         if position := look.calls.index(first):
+            # That layer ran last, and may have no part in this one's input.
             before = _label(look, look.calls[position - 1].layer)
-            return _nobody(
-                look, f"{said}, and the output of {before} was sound: look between them."
-            )
-        return _nobody(look, f"{said}, and it is the first layer to run: look at the batch.")
+            said += f", and every output up to that of {before} was sound: look at the code that"
+            said += " makes that input, and at the batch."
+        else:
+            said += ", and it is the first layer that was seen to run: look at the batch, and at"
+            said += " what runs before it without gradients."
+        return _nobody(look, said)
     if _of_value(output) < GAIN * given(first):
         return None
     if len(unseen := _unseen_within(look, first.layer)) > 1:
@@ -204,7 +207,8 @@ def _gradients(look: CloseLook) -> Blame | None:
         if _of_gradient(tensor) < GAIN * _of_gradient(look.tensors[sound]):
             return None
         after = next(call.layer for call in look.calls if sound in (*call.inputs, call.output))
-        said += f", and was sound at {_label(look, after)}: look between them."
+        said += f", and every one before it was sound, the last at {_label(look, after)}: look at"
+        said += " the code that uses that tensor, the loss included."
         return _nobody(look, said)
     if _of_gradient(tensor) < GAIN * max(_given(look, call.layer) for call in takers):
         return None

@@ -68,9 +68,12 @@ class LayerEvidence:
             self._spells or evidence.recording.events(evidence.attempt.everyone, LAYERS_WATCHED)
         )
 
-    def explain(self, start: float, end: float) -> str:
-        """Sentences about the layers, for a loss that went wrong between these times."""
+    def explain(self, start: float, end: float, *, shown: float) -> str:
+        """Sentences about the layers between these times, for a loss that was wrong by `shown`."""
         near = [one for one in self._spells if one.end >= start and one.start <= end]
+        causes = [one for one in near if one.is_severe and one.start <= shown]
+        passed = [one for one in near if any(_is_apart(one, later) for later in causes)]
+        near = [one for one in near if one not in passed]
         self._spells = [one for one in self._spells if one not in near]
         for one in near:
             if not one.is_severe:
@@ -78,7 +81,10 @@ class LayerEvidence:
         near = sorted((one for one in near if one.looks), key=lambda one: one.start)
         if not near:
             return "No watched layer's weights or gradient jumped then, so none can be named."
-        return _blame(near, self._evidence).sentence
+        said = _blame(near, self._evidence).sentence
+        if steps := [one.step for one in passed if one.is_severe]:
+            said += f" Other trouble, which began at step {max(steps):,}, had passed by then."
+        return said
 
     def unexplained(self) -> Iterator[Finding | Inconclusive]:
         """Clipping, Adam or a filter may keep an explosion out of the reported loss."""
@@ -156,6 +162,13 @@ def _spells(evidence: Evidence) -> list[TroubleSpell]:
                     found.append(open_by_watcher.setdefault(watcher, TroubleSpell(rank)))
                 open_by_watcher[watcher].looks.append(TimedLook(time, look))
     return sorted(found, key=lambda one: one.start)
+
+
+def _is_apart(earlier: TroubleSpell, later: TroubleSpell) -> bool:
+    """NaN that has passed left nothing behind. A jump that leads to NaN shows a rise on the way."""
+    first = later.looks[0].look
+    has_passed = earlier.last_step is not None and earlier.last_step < first.step
+    return has_passed and (_is_not_finite(earlier.onset.look) or _is_not_finite(first))
 
 
 def _blame(spells: Sequence[TroubleSpell], evidence: Evidence) -> Blame:

@@ -1,6 +1,7 @@
 """A module's layers: the modules in it that have parameters of their own."""
 
 import weakref
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from otel_ml._hooks.layers.norms import is_plain
@@ -20,7 +21,7 @@ class Trainable(NamedTuple):
 
 
 class WatchedModel:
-    """Does not keep the model alive. Its layers are fixed, and their parameters may be replaced."""
+    """Does not keep the model alive. Its layers and their parameters may be replaced."""
 
     def __init__(self, torch: Any, model: Any) -> None:
         self._torch = torch
@@ -28,16 +29,11 @@ class WatchedModel:
         while isinstance(model, parallel) or "_orig_mod" in model._modules:
             model = model.module if isinstance(model, parallel) else model._orig_mod
         self.root = weakref.ref(model)
+        self._parts = [(name, weakref.ref(module)) for name, module in model.named_modules()]
         self.names: list[str] = []
         self.custom_layers: set[int] = set()  # Those whose class is not torch's own.
         self._modules: list[weakref.ref[Any]] = []
-        for name, module in model.named_modules():
-            if next(module.parameters(recurse=False), None) is not None:
-                if not type(module).__module__.startswith("torch.nn."):
-                    self.custom_layers.add(len(self.names))
-                parts = [part for part in name.split(".") if part not in _WRAPPERS]
-                self.names.append(".".join(parts) or WHOLE_MODEL)
-                self._modules.append(weakref.ref(module))
+        self.find_layers()
         self.trainable: list[Trainable] = []
         self.tied_to: dict[int, list[str]] = {}
         self.has_unreadable = False
@@ -49,11 +45,25 @@ class WatchedModel:
         return [(layer, module) for layer, module in found if module is not None]
 
     def is_sharded(self) -> bool:
-        if (root := self.root()) is None:
-            return False
-        kinds = {kind.__name__ for one in root.modules() for kind in type(one).__mro__}
-        marked = (hasattr(one, mark) for one in root.parameters() for mark in _MARKS_OF_SHARDS)
+        modules = [module for _, module in self._named_modules()]
+        kinds = {kind.__name__ for one in modules for kind in type(one).__mro__}
+        tensors = (tensor for one in modules for tensor in one._parameters.values())
+        marked = (hasattr(one, mark) for one in tensors for mark in _MARKS_OF_SHARDS)
         return bool(kinds & _SHARDED) or any(marked)
+
+    def find_layers(self) -> bool:
+        """Returns whether they have changed, as when a head is replaced or adapters are added."""
+        found = [(name, module) for name, module in self._named_modules() if _is_layer(module)]
+        if [id(module) for _, module in found] == [id(module()) for module in self._modules]:
+            return False
+        self.names = [_plain_name(name) for name, _ in found]
+        self._modules = [weakref.ref(module) for _, module in found]
+        self.custom_layers = {
+            layer
+            for layer, module in self.modules
+            if not type(module).__module__.startswith("torch.nn.")
+        }
+        return True
 
     def find_parameters(self) -> None:
         """Again and again, since layers are frozen, unfrozen, moved and loaded."""
@@ -83,3 +93,18 @@ class WatchedModel:
                 owners.append(one)
                 found.append(gradient)
         return owners, found
+
+    def _named_modules(self) -> Iterator[tuple[str, Any]]:
+        """A container that was made only to be watched is gone, and its parts live on."""
+        seen: set[Any] = set()
+        for name, part in [("", self.root)] if self.root() is not None else self._parts:
+            if (module := part()) is not None:
+                yield from module.named_modules(memo=seen, prefix=name)
+
+
+def _is_layer(module: Any) -> bool:
+    return bool(own := module._parameters) and any(one is not None for one in own.values())
+
+
+def _plain_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS) or WHOLE_MODEL

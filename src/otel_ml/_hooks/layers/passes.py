@@ -11,7 +11,7 @@ those would cost it cache misses and page faults, so most are let go if the forw
 import functools
 import math
 import weakref
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from otel_ml._hooks.layers.norms import Norm, NormBatch, is_plain, is_recorded, norm_of
@@ -125,6 +125,7 @@ class PassTrace:
             return
         if not self.holds_tensors:
             self.reduce_held()
+        tensor = self._torch.Tensor
         is_transformed = self._torch._C._functorch.is_functorch_wrapped_tensor
         for layer, args, kwargs, output, version in noted:
             if is_transformed(output) or (tap := self._tap(output, is_output=True)) is None:
@@ -132,8 +133,9 @@ class PassTrace:
             tap.is_overwritten = tap.version != version
             inputs = []
             for given in (*args, *kwargs.values()) if kwargs else args:
-                if (own := self._tap(self.first_tensor(given))) is not None:
-                    inputs.append(own)
+                for part in (given,) if type(given) is tensor else self._floats_of(given):
+                    if (own := self._tap(part)) is not None:
+                        inputs.append(own)
             self.calls.append(TracedCall(layer, inputs, tap))
         self.room = min(self.room, HELD_VALUES - self._held_values)  # Foreseen calls count too.
 
@@ -187,13 +189,15 @@ class PassTrace:
 
     def first_tensor(self, value: Any) -> Any:
         """Of a tuple, a list or a dict, the first of floats."""
-        tensor = self._torch.Tensor
-        if isinstance(value, tensor):
-            return value
+        return next(iter(self._floats_of(value)), None)
+
+    def _floats_of(self, value: Any) -> Iterable[Any]:
+        if isinstance(value, self._torch.Tensor):
+            return (value,)
         if value is None or not isinstance(value, tuple | list | Mapping):
-            return None
+            return ()
         parts = value.values() if isinstance(value, Mapping) else value
-        return next((one for one in parts if is_plain(self._torch, one)), None)
+        return (one for one in parts if is_plain(self._torch, one))
 
     def _highest_gradient(self) -> Any:
         """By its address, of this pass and the earlier ones."""

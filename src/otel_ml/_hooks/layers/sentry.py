@@ -48,8 +48,14 @@ class Sentry:
     """Takes readings in order, once they have arrived."""
 
     def __init__(self, run: ActiveRun, names: Sequence[str], watcher: str) -> None:
-        self._run, self._names, self._watcher = run, names, watcher
-        zeros = np.zeros(len(names))
+        self._run, self._watcher = run, watcher
+        self._spell: _Spell | None = None
+        self._allowance = float(BURST)
+        self.start_over(names)
+
+    def start_over(self, names: Sequence[str]) -> None:
+        """With these layers, of which nothing is usual yet."""
+        self._names, zeros = names, np.zeros(len(names))
         self._passes = 0
         # Squares of a window's highest gradients. Those of accumulated batches grow within a step.
         self._highest = [0.0] * len(names)
@@ -61,8 +67,6 @@ class Sentry:
         self._drift = zeros
         self._samples: dict[_Key, collections.deque[tuple[float, float]]] = {}
         self._masked: set[_Key] = set()  # Those that were infinite in a sound pass.
-        self._spell: _Spell | None = None
-        self._allowance = float(BURST)
 
     @property
     def wants_values(self) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from otel_ml._hooks import module_calls
+from otel_ml._hooks.layers.attachment import NO_LAYER, DetourMaker, LayerAttachment
 from otel_ml._hooks.layers.model import WatchedModel
 from otel_ml._hooks.layers.norms import is_host_number, is_recorded
 from otel_ml._hooks.layers.passes import MAX_CALLS, PassTrace
@@ -24,8 +25,6 @@ from otel_ml._record.run import ActiveRun
 MAX_WAITING_PASSES = 256
 LAST_WAIT_S = 1.0
 PASSES_WITHOUT_STEP = 2000
-
-_NO_LAYER = -1
 
 _SHARDED = (
     "watch_layers() does not watch a sharded model (FSDP, DTensor or ZeRO-3), since a norm would "
@@ -57,24 +56,20 @@ class ModelWatcher:
         self._unnumbered: LayerSample | None = None
         self._arriving: collections.deque[tuple[int, LayerSample]] = collections.deque()
         self._place: int | None = None  # Of the round that `_sample` was decided for.
-        self._passes = 0
+        self._passes = self._backward_calls = 0
         self._thread: int | None = None
         self._owned: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
+        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._stepping: Any = None
         self._awaits_closure = False
-        self._detoured: list[Callable[[], object]] = []
+        self._attachment = LayerAttachment(model, self._let_go)
+        self._make_detour: DetourMaker | None = None
 
     def start(self, *, activations: bool) -> None:
         if not self._can_watch():
             return
-        root, layers = self.model.root(), self.model.modules
-        if not any(module is root for _, module in layers):
-            layers.append((_NO_LAYER, root))
-        for layer, module in layers if activations else ():
-            module_calls.detours[id(module)] = self._detour(layer, is_root=module is root)
-            forget = weakref.finalize(module, module_calls.detours.pop, id(module), None)
-            self._detoured.append(forget)
-        weakref.finalize(root, self._let_go).atexit = False
+        self._make_detour = self._detour if activations else None
+        self._attachment.attach(self._make_detour)
         watchers.append(self)
         self._run.before_end.append(self.finish)
         body = {"watcher": self._id, "every": self._every, "activations": activations}
@@ -131,9 +126,9 @@ class ModelWatcher:
             raise trace.error
         if self._thread not in (None, threading.get_ident()) or is_recorded(self._torch):
             return
-        if trace.is_bypassed:
-            return
-        if self._passes % WINDOW == 0 and not self._can_watch(is_first=not self._passes):
+        is_due = self._backward_calls % WINDOW == 0 or self._attachment.lost or not self._passes
+        self._backward_calls += 1
+        if (is_due and not self._follow_layers()) or trace.is_bypassed:
             return
         if not (gradients := self.model.gradients())[0]:
             return
@@ -158,7 +153,10 @@ class ModelWatcher:
         """Returns whether `after_step` is to be called. An optimizer may wrap another."""
         if self._stepping is not None or is_recorded(self._torch):
             return False
-        if not self._owned_by(optimizer):
+        if self._attachment.lost or optimizer not in self._optimizers:
+            self._optimizers.add(optimizer)
+            self._follow_layers()
+        if self.is_stopped or not self._owned_by(optimizer):
             return False
         self._stepping, self._thread = optimizer, threading.get_ident()
         self._steps.begin_step(id(optimizer))
@@ -178,6 +176,23 @@ class ModelWatcher:
         if self._sample:
             self._sample.take_updates()
 
+    def _follow_layers(self) -> bool:
+        """Returns whether the pass under way can still be read."""
+        names, has_changed = self.model.names, self.model.find_layers()
+        has_same_names = self.model.names == names
+        if not has_same_names:
+            self._report_samples(is_last=True)
+            self._run.writer.health.drop("other_records", len(self._waiting))
+            self._waiting.clear()
+            self._drop_passes()
+            self._sentry.start_over(self.model.names)
+        if not self.model.names:
+            self._stop()
+            return False
+        if has_changed:
+            self._attachment.attach(self._make_detour)
+        return self._can_watch(is_first=not self._passes) and has_same_names
+
     def _detour(self, layer: int, *, is_root: bool) -> Callable[..., Any]:
         tensor, is_transformed = self._torch.Tensor, self._torch._C._are_functorch_transforms_active
 
@@ -189,7 +204,7 @@ class ModelWatcher:
                 if type(output) is not tensor:
                     output = trace.first_tensor(output)
                 is_real = type(output) is tensor and not (output.is_inference() or is_transformed())
-                if is_real and layer != _NO_LAYER:
+                if is_real and layer != NO_LAYER:
                     trace.note(layer, args, kwargs, output)
                 if is_root or trace.room < 0 or not trace.holds_tensors:
                     trace.tap_noted()
@@ -305,9 +320,11 @@ class ModelWatcher:
         """The script has dropped the model. The collector may call this on any thread."""
         if self in watchers:
             watchers.remove(self)
-        for forget in self._detoured:
-            forget()
+        self._attachment.detach()
         self.model.trainable = []
+        self._drop_passes()
+
+    def _drop_passes(self) -> None:
         self._trace.close()
         self._trace, self._passes = PassTrace(self._torch), 0
 
