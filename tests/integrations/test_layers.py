@@ -228,6 +228,31 @@ def test_the_model_and_its_outputs_are_not_kept_alive():
     assert list(norms()) == [0]
 
 
+def test_a_layer_that_the_script_keeps_does_not_keep_the_others_alive():
+    model = nn.ModuleDict({"kept": nn.Linear(4, 4), "head": nn.Linear(4, 4)})
+    with otel_ml.init(strict=True) as ctx:
+        ctx.watch_layers(model)
+        kept, weight = model.kept, weakref.ref(model.head.weight)
+        model.head(kept(torch.ones(4)))
+        del model
+        gc.collect()
+
+        assert weight() is None
+
+
+def test_watching_again_takes_over_after_all_layers_were_replaced():
+    model = nn.Sequential(nn.Linear(4, 2))
+    with otel_ml.init(strict=True) as ctx:
+        ctx.watch_layers(model, every=2)
+        model[0] = nn.Linear(4, 2)
+        ctx.watch_layers(model, every=2)
+        optimizer = sgd(model)
+        for step in range(5):
+            ctx.report({"loss": train_step(model, optimizer)}, step=step)
+
+    assert list(norms()) == [0, 2, 4]
+
+
 def storages_given_to(layers):
     """Weak references to the memory of their inputs, from now on."""
     found = []

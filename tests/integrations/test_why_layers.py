@@ -346,7 +346,81 @@ def test_trouble_that_had_passed_is_not_blamed_for_a_later_nan(earlier, at):
                 optimizer.step()
             ctx.report({"loss": loss}, step=step)
 
-    assert named() == ["b"] and "Other trouble, which began at step" in diverged()
+    assert named() == ["b"] and "There was other trouble at step" in diverged()
+
+
+def test_a_nan_that_spoiled_a_buffer_earlier_leaves_both_layers_in_doubt():
+    model, noise = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)), torch.zeros(8)
+    model[0].register_forward_hook(lambda *call: call[2] + noise)
+    optimizer = torch.optim.SGD(model.parameters(), 0.001)
+    with otel_ml.init(strict=True) as ctx:
+        ctx.watch_layers(model)
+        for step in range(80):
+            noise[0] = math.nan if step == 50 else 0.0
+            model.train(step < 60)
+            optimizer.zero_grad()
+            (loss := error(model(torch.randn(32, 8)))).backward()
+            if loss.isfinite():
+                optimizer.step()
+            ctx.report({"loss": loss}, step=step)
+
+    assert named() == [] and "At step 50 it began in 0, and at step 60 in 1." in diverged()
+
+
+class OfFirst(nn.Linear):
+    def forward(self, parts):
+        return super().forward(parts[0])
+
+
+@pytest.mark.parametrize("kind", ["labels with gaps", "growing list"])
+def test_what_else_a_layers_argument_holds_does_not_move_the_blame(kind):
+    model, noise = nn.ModuleDict({"a": OfFirst(8, 8), "b": nn.Linear(8, 8)}), torch.zeros(8)
+    model.b.register_forward_hook(lambda *call: call[2] + noise)
+
+    def loss_at(step, x):
+        noise[0] = math.nan if step == 33 else 0.0
+        if kind == "labels with gaps":
+            return error(model.b(model.a((x, with_one_nan(x)))))
+        (features := [x]).append(model.b(model.a(features)))
+        return error(features[-1])
+
+    train(model, loss_at)
+
+    assert named() == ["b"]
+
+
+@pytest.mark.parametrize("how", ["replaced", "unfrozen"])
+def test_a_layer_that_joins_the_training_has_not_jumped(how):
+    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8))
+    if how == "replaced":
+        model[1].weight.data *= 0.02
+    else:
+        model[1].requires_grad_(False)
+
+    def loss_at(step, x):
+        if step == 40 and how == "replaced":
+            model[1] = nn.LayerNorm(8)
+        model.requires_grad_(True) if step == 40 else None
+        return error(model(x))
+
+    train(model, loss_at, steps=80)
+
+    assert "Weights had grown" not in diverged() + cli("why").stdout
+
+
+def test_what_is_usual_of_the_other_layers_outlasts_a_new_one():
+    model, factor = linears("a", "b", "c"), [1.0]
+    model.b.register_forward_hook(lambda *call: call[2] * factor[0])
+
+    def loss_at(step, x):
+        if step == 45:
+            model.a.add_module("copy", nn.Linear(8, 8).requires_grad_(False))
+        factor[0] = 1000.0 if step == 51 else 1.0
+        return error(model.c(model.b(model.a(x))))
+
+    train(model, loss_at, steps=70)
+
+    assert named() == ["b"]
 
 
 def test_a_container_that_is_made_only_to_be_watched_is_watched():

@@ -71,20 +71,18 @@ class LayerEvidence:
     def explain(self, start: float, end: float, *, shown: float) -> str:
         """Sentences about the layers between these times, for a loss that was wrong by `shown`."""
         near = [one for one in self._spells if one.end >= start and one.start <= end]
-        causes = [one for one in near if one.is_severe and one.start <= shown]
-        passed = [one for one in near if any(_is_apart(one, later) for later in causes)]
-        near = [one for one in near if one not in passed]
         self._spells = [one for one in self._spells if one not in near]
+        causes = [one for one in near if one.is_severe and one.start <= shown]
+        apart = [one for one in near if any(_is_apart(one, later) for later in causes)]
         for one in near:
             if not one.is_severe:
                 one.looks = [look for look in one.looks if look.time >= start]
         near = sorted((one for one in near if one.looks), key=lambda one: one.start)
         if not near:
             return "No watched layer's weights or gradient jumped then, so none can be named."
-        said = _blame(near, self._evidence).sentence
-        if steps := [one.step for one in passed if one.is_severe]:
-            said += f" Other trouble, which began at step {max(steps):,}, had passed by then."
-        return said
+        if earlier := [one for one in near if one in apart and one.is_severe]:
+            return _two_troubles(earlier, [one for one in near if one not in apart], self._evidence)
+        return _blame(near, self._evidence).sentence
 
     def unexplained(self) -> Iterator[Finding | Inconclusive]:
         """Clipping, Adam or a filter may keep an explosion out of the reported loss."""
@@ -165,10 +163,28 @@ def _spells(evidence: Evidence) -> list[TroubleSpell]:
 
 
 def _is_apart(earlier: TroubleSpell, later: TroubleSpell) -> bool:
-    """NaN that has passed left nothing behind. A jump that leads to NaN shows a rise on the way."""
+    """Whether calm passes lie between them, and they are not two stages of one rise."""
     first = later.looks[0].look
-    has_passed = earlier.last_step is not None and earlier.last_step < first.step
-    return has_passed and (_is_not_finite(earlier.onset.look) or _is_not_finite(first))
+    has_ended = earlier.last_step is not None and earlier.last_step < first.step
+    has_nan = _is_not_finite(earlier.onset.look) or _is_not_finite(first)
+    return has_ended and has_nan and earlier.start < later.start  # Steps may go back.
+
+
+def _two_troubles(
+    earlier: Sequence[TroubleSpell], later: Sequence[TroubleSpell], evidence: Evidence
+) -> str:
+    """The first may leave large weights or a spoiled buffer, but calm passes break no weight."""
+    first, second = _blame(earlier, evidence), _blame(later, evidence)
+    step, onset = earlier[0].step, next(one for one in later if one.is_severe).onset.look
+    if any(one.has_broken_weights for one in onset.layers):
+        return f"{second.sentence} There was other trouble at step {step:,}, with calm after it."
+    places = [
+        f"in {safe(one.layer)}" if one.layer else "in no one layer" for one in (first, second)
+    ]
+    return (
+        "Trouble came twice, and the data cannot tell whether the first led to the second. At step "
+        f"{step:,} it began {places[0]}, and at step {onset.step:,} {places[1]}."
+    )
 
 
 def _blame(spells: Sequence[TroubleSpell], evidence: Evidence) -> Blame:

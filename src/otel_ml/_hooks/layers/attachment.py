@@ -15,10 +15,13 @@ class DetourMaker(Protocol):
 
 
 class LayerAttachment:
-    """The collector may call `on_gone` on any thread, once the script has dropped all layers."""
+    """Once the root is gone, `on_drop` is called as each layer goes, on any thread.
 
-    def __init__(self, model: WatchedModel, on_gone: Callable[[], None]) -> None:
-        self._model, self._on_gone = model, on_gone
+    It is told whether that was the last.
+    """
+
+    def __init__(self, model: WatchedModel, on_drop: Callable[[bool], None]) -> None:
+        self._model, self._on_drop = model, on_drop
         self.lost = 0  # Layers that the script has dropped since `attach`.
         self._deaths: list[weakref.finalize[[], Any]] = []
         self._detoured: list[Callable[[], object]] = []
@@ -48,5 +51,5 @@ class LayerAttachment:
     def _lose_layer(self) -> None:
         self._model.trainable = []  # They would keep its weights alive.
         self.lost += 1
-        if self.lost == len(self._deaths) and self._model.root() is None:
-            self._on_gone()
+        if self._model.root() is None:
+            self._on_drop(self.lost == len(self._deaths))

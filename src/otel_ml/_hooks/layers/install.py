@@ -57,9 +57,8 @@ def watch(run: ActiveRun, model: Any, *, every: int, activations: bool) -> None:
     except Exception as error:
         leave_out(_WHAT, error)
         return
-    own = {id(module) for _, module in watched.modules}
     for earlier in watchers.copy():
-        if any(id(module) in own for _, module in earlier.model.modules):
+        if earlier.model.holds_layer_of(watched):
             _tell(earlier, earlier.finish)
     watcher = ModelWatcher(torch, run, watched, int(every))
     _tell(watcher, lambda: watcher.start(activations=activations))

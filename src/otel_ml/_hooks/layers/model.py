@@ -51,11 +51,17 @@ class WatchedModel:
         marked = (hasattr(one, mark) for one in tensors for mark in _MARKS_OF_SHARDS)
         return bool(kinds & _SHARDED) or any(marked)
 
-    def find_layers(self) -> bool:
-        """Returns whether they have changed, as when a head is replaced or adapters are added."""
+    def holds_layer_of(self, other: "WatchedModel") -> bool:
+        layers = {id(module) for _, module in other.modules}
+        return any(id(module) in layers for _, module in self._named_modules())
+
+    def find_layers(self) -> list[int | None] | None:
+        """If they have changed, as when a head is replaced, returns the place that each had."""
         found = [(name, module) for name, module in self._named_modules() if _is_layer(module)]
-        if [id(module) for _, module in found] == [id(module()) for module in self._modules]:
-            return False
+        earlier = {id(module): layer for layer, module in self.modules}
+        places = [earlier.get(id(module)) for _, module in found]
+        if places == list(range(len(self.names))):
+            return None
         self.names = [_plain_name(name) for name, _ in found]
         self._modules = [weakref.ref(module) for _, module in found]
         self.custom_layers = {
@@ -63,12 +69,13 @@ class WatchedModel:
             for layer, module in self.modules
             if not type(module).__module__.startswith("torch.nn.")
         }
-        return True
+        return places
 
     def find_parameters(self) -> None:
         """Again and again, since layers are frozen, unfrozen, moved and loaded."""
         owners: dict[int, int] = {}
-        self.trainable, self.tied_to, self.has_unreadable = [], {}, False
+        trainable = []
+        self.tied_to, self.has_unreadable = {}, False
         for layer, module in self.modules:
             for key, tensor in module._parameters.items():
                 if tensor is None or not tensor.requires_grad:
@@ -79,11 +86,12 @@ class WatchedModel:
                 elif is_plain(self._torch, tensor):
                     owners[id(tensor)] = layer
                     name = f"{self.names[layer]}.{key}".removeprefix(f"{WHOLE_MODEL}.")
-                    self.trainable.append(Trainable(layer, name, tensor))
+                    trainable.append(Trainable(layer, name, tensor))
                 elif not self._torch.nn.parameter.is_lazy(tensor):
                     self.has_unreadable = True
-        self.is_on_host = all(one.tensor.is_cpu for one in self.trainable)
-        self.has_one_dtype = len({one.tensor.dtype for one in self.trainable}) == 1
+        self.trainable = trainable  # All at once, since another thread may read it.
+        self.is_on_host = all(one.tensor.is_cpu for one in trainable)
+        self.has_one_dtype = len({one.tensor.dtype for one in trainable}) == 1
 
     def gradients(self) -> tuple[list[Trainable], list[Any]]:
         """Not sparse ones, which would have to be coalesced, and that waits for the GPU."""

@@ -11,7 +11,7 @@ those would cost it cache misses and page faults, so most are let go if the forw
 import functools
 import math
 import weakref
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from otel_ml._hooks.layers.norms import Norm, NormBatch, is_plain, is_recorded, norm_of
@@ -20,6 +20,7 @@ from otel_ml._hooks.torch_calls import hide_from_dynamo
 from otel_ml._model.layers import UNREAD
 
 MAX_CALLS = 8192
+MAX_TUPLE = 16  # Of a longer one, only the first tensor is an input.
 HELD_VALUES = 16 << 20  # Of inputs and outputs, and again of their gradients.
 CALL_VALUES = HELD_VALUES // MAX_CALLS  # What a call's autograd graph counts as.
 CACHED_VALUES = 1 << 20  # So many cost next to nothing to hold through the backward pass.
@@ -133,7 +134,7 @@ class PassTrace:
             tap.is_overwritten = tap.version != version
             inputs = []
             for given in (*args, *kwargs.values()) if kwargs else args:
-                for part in (given,) if type(given) is tensor else self._floats_of(given):
+                for part in (given,) if type(given) is tensor else self._inputs_in(given):
                     if (own := self._tap(part)) is not None:
                         inputs.append(own)
             self.calls.append(TracedCall(layer, inputs, tap))
@@ -189,15 +190,19 @@ class PassTrace:
 
     def first_tensor(self, value: Any) -> Any:
         """Of a tuple, a list or a dict, the first of floats."""
-        return next(iter(self._floats_of(value)), None)
-
-    def _floats_of(self, value: Any) -> Iterable[Any]:
-        if isinstance(value, self._torch.Tensor):
-            return (value,)
+        tensor = self._torch.Tensor
+        if isinstance(value, tensor):
+            return value
         if value is None or not isinstance(value, tuple | list | Mapping):
-            return ()
+            return None
         parts = value.values() if isinstance(value, Mapping) else value
-        return (one for one in parts if is_plain(self._torch, one))
+        return next((one for one in parts if is_plain(self._torch, one)), None)
+
+    def _inputs_in(self, given: Any) -> Sequence[Any]:
+        """A list or a dict is read after the call, and may have been given its output by then."""
+        if isinstance(given, tuple) and len(given) <= MAX_TUPLE:
+            return [one for one in given if isinstance(one, self._torch.Tensor)]
+        return [self.first_tensor(given)]
 
     def _highest_gradient(self) -> Any:
         """By its address, of this pass and the earlier ones."""

@@ -1,5 +1,6 @@
 """The norms that one pass leaves: its gradients at once, and the rest only if they are wanted."""
 
+import functools
 import math
 import time
 from collections.abc import Sequence
@@ -67,6 +68,12 @@ class PassReading:
         """By layer. A list, since each NumPy call would find its code out of the cache."""
         sums = self._by_layer(self._with_gradients, self._squares or _squares_of(self._gradients))
         return sums if self._scale is None else [self.unscaled(self.unscaled(one)) for one in sums]
+
+    @functools.cached_property
+    def sizes(self) -> Vector:
+        """How many trainable values each layer has."""
+        counts = [one.tensor.numel() for one in self.trainable]
+        return np.array(self._by_layer(self.trainable, counts))
 
     def weights(self) -> Vector:
         if self._weights is None:

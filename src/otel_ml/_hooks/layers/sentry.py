@@ -4,13 +4,13 @@ import collections
 import math
 import operator
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from otel_ml._hooks.layers.passes import TensorTap
+from otel_ml._hooks.layers.passes import TensorTap, TracedCall
 from otel_ml._hooks.layers.readings import PassReading, Vector
 from otel_ml._model import layers
 from otel_ml._model.layers import CloseLook, LayerCall, LayerState, TensorState
@@ -48,14 +48,8 @@ class Sentry:
     """Takes readings in order, once they have arrived."""
 
     def __init__(self, run: ActiveRun, names: Sequence[str], watcher: str) -> None:
-        self._run, self._watcher = run, watcher
-        self._spell: _Spell | None = None
-        self._allowance = float(BURST)
-        self.start_over(names)
-
-    def start_over(self, names: Sequence[str]) -> None:
-        """With these layers, of which nothing is usual yet."""
-        self._names, zeros = names, np.zeros(len(names))
+        self._run, self._names, self._watcher = run, names, watcher
+        zeros = np.zeros(len(names))
         self._passes = 0
         # Squares of a window's highest gradients. Those of accumulated batches grow within a step.
         self._highest = [0.0] * len(names)
@@ -64,14 +58,38 @@ class Sentry:
         self._limits = [_NO_LIMIT] * len(names)  # Of squares.
         self._highest_total = 0.0
         self._weights: Vector | None = None
-        self._drift = zeros
+        self._sizes = self._drift = zeros  # Both as at the last look at the weights.
         self._samples: dict[_Key, collections.deque[tuple[float, float]]] = {}
         self._masked: set[_Key] = set()  # Those that were infinite in a sound pass.
+        self._had_numbers: set[_Key] = set()  # Those that were not NaN in one.
+        self._spell: _Spell | None = None
+        self._allowance = float(BURST)
 
     @property
     def wants_values(self) -> bool:
         """Whether the next pass's inputs and outputs are wanted, however calm it seems."""
         return bool(self._spell) or _is_sampled(self._passes + 1)
+
+    def follow(self, names: Sequence[str], places: Sequence[int | None]) -> None:
+        """Go on with these layers, which had those places. Of a new one, nothing is usual yet."""
+        order = [-1 if place is None else place for place in places]
+        now_at = {place: layer for layer, place in enumerate(places)}
+
+        def moved(values: Vector | list[float], of_new: float = 0.0) -> Vector:
+            return np.append(values, of_new)[order]
+
+        def moved_keys(keys: Iterable[_Key]) -> dict[_Key, _Key]:
+            return {(now_at[key[0]], key[1]): key for key in keys if key[0] in now_at}
+
+        self._names = names
+        self._highest = moved(self._highest).tolist()
+        self._limits = moved(self._limits, _NO_LIMIT).tolist()
+        self._history = collections.deque(map(moved, self._history), maxlen=HISTORY)
+        self._usual, self._sizes, self._drift = map(moved, (self._usual, self._sizes, self._drift))
+        self._weights = None if self._weights is None else moved(self._weights)
+        self._samples = {new: self._samples[old] for new, old in moved_keys(self._samples).items()}
+        self._masked = set(moved_keys(self._masked))
+        self._had_numbers = set(moved_keys(self._had_numbers))
 
     def judge(self, reading: PassReading, *, is_last: bool = False) -> None:
         self._passes += 1
@@ -141,12 +159,9 @@ class Sentry:
     def _look_at_weights(
         self, reading: PassReading, gradients: Vector, *, has_gradients: bool = True
     ) -> None:
-        weights, earlier = reading.weights(), self._weights
-        if earlier is None:
-            is_suspect = np.isnan(weights).any()
-        else:
-            is_suspect = (~(weights <= layers.JUMP * earlier) & np.isfinite(earlier)).any()
-        drift = self._drift if earlier is None else np.nan_to_num(np.abs(weights - earlier))
+        weights, earlier = reading.weights(), self._earlier_weights(reading)
+        is_suspect = (~(weights <= layers.JUMP * earlier) & np.isfinite(earlier)).any()
+        drift = np.nan_to_num(np.abs(weights - earlier))
         if is_suspect:
             look = self._close_look(reading, gradients, has_gradients=has_gradients)
             is_broken = any(one.has_broken_weights for one in look.layers)
@@ -159,7 +174,14 @@ class Sentry:
                 spell.stored_level, spell.calm_passes = max(spell.stored_level, 1.0), -WINDOW
             if self._passes > WINDOW:
                 drift = np.where(growth > 1, self._drift, drift)
-        self._weights, self._drift = weights, drift
+        self._weights, self._sizes, self._drift = weights, reading.sizes, drift
+
+    def _earlier_weights(self, reading: PassReading) -> Vector:
+        """A layer that is new, or has just been unfrozen, has not jumped from nothing."""
+        own = np.nan_to_num(reading.weights(), posinf=np.inf)
+        if self._weights is None:
+            return own
+        return np.where(reading.sizes == self._sizes, self._weights, own)
 
     def _learn(self, reading: PassReading) -> None:
         if self._passes <= WINDOW:  # The first, short windows are only for want of better.
@@ -183,19 +205,17 @@ class Sentry:
                 own.append(norms)
                 if norms[0] == math.inf:
                     self._masked.add(key)
+            self._had_numbers.update(key for key, tap in _taps(reading) if not math.isnan(tap.norm))
 
     def _close_look(
         self, reading: PassReading, gradients: Vector, *, has_gradients: bool = True
     ) -> CloseLook:
         weights = reading.weights()
         reading.read_calls()
-        earlier = np.nan_to_num(weights, posinf=np.inf) if self._weights is None else self._weights
-        sizes = collections.Counter[int]()
-        for one in reading.trainable:
-            sizes[one.layer] += one.tensor.numel()
+        earlier, sizes = self._earlier_weights(reading), reading.sizes
         columns = np.stack([weights, earlier, self._drift, gradients, self._usual], axis=1)
         states = [
-            LayerState(name, sizes[layer], reading.tied_to.get(layer, []), *norms)
+            LayerState(name, int(sizes[layer]), reading.tied_to.get(layer, []), *norms)
             for layer, (name, norms) in enumerate(zip(self._names, columns.tolist(), strict=True))
         ]
         places: dict[TensorTap, int] = {}
@@ -205,10 +225,17 @@ class Sentry:
                 places[tap] = len(places)
                 tensors.append(self._state_of(tap, key, reading, has_gradients))
         calls = [
-            LayerCall(call.layer, [places[tap] for tap in call.inputs], places[call.output])
+            LayerCall(call.layer, [places[tap] for tap in self._inputs(call)], places[call.output])
             for call in reading.calls
         ]
         return CloseLook(reading.step, self._highest_total, states, tensors, calls)
+
+    def _inputs(self, call: TracedCall) -> Iterator[TensorTap]:
+        """Without a further one that has NaN in every pass, as labels with gaps do."""
+        for place, tap in enumerate(call.inputs):
+            key = (call.layer, place)
+            if not place or key in self._had_numbers or key not in self._samples:
+                yield tap
 
     def _state_of(
         self, tap: TensorTap, key: _Key, reading: PassReading, has_gradients: bool

@@ -57,6 +57,7 @@ class ModelWatcher:
         self._arriving: collections.deque[tuple[int, LayerSample]] = collections.deque()
         self._place: int | None = None  # Of the round that `_sample` was decided for.
         self._passes = self._backward_calls = 0
+        self._followed_at = -1  # `_backward_calls` at the last search for layers.
         self._thread: int | None = None
         self._owned: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -121,14 +122,13 @@ class ModelWatcher:
         self._trace.may_run_again = True
 
     def after_backward(self, scale: Any) -> None:
-        trace = self._trace
-        if trace.error:
-            raise trace.error
+        if self._trace.error:
+            raise self._trace.error
         if self._thread not in (None, threading.get_ident()) or is_recorded(self._torch):
             return
         is_due = self._backward_calls % WINDOW == 0 or self._attachment.lost or not self._passes
         self._backward_calls += 1
-        if (is_due and not self._follow_layers()) or trace.is_bypassed:
+        if (is_due and not self._follow_layers()) or self._trace.is_bypassed:
             return
         if not (gradients := self.model.gradients())[0]:
             return
@@ -153,8 +153,12 @@ class ModelWatcher:
         """Returns whether `after_step` is to be called. An optimizer may wrap another."""
         if self._stepping is not None or is_recorded(self._torch):
             return False
-        if self._attachment.lost or optimizer not in self._optimizers:
+        is_new = optimizer not in self._optimizers
+        if is_new:
             self._optimizers.add(optimizer)
+        may_have_changed = is_new and self._followed_at != self._backward_calls
+        is_own_thread = self._thread in (None, threading.get_ident())
+        if is_own_thread and (may_have_changed or self._attachment.lost):
             self._follow_layers()
         if self.is_stopped or not self._owned_by(optimizer):
             return False
@@ -177,21 +181,23 @@ class ModelWatcher:
             self._sample.take_updates()
 
     def _follow_layers(self) -> bool:
-        """Returns whether the pass under way can still be read."""
-        names, has_changed = self.model.names, self.model.find_layers()
-        has_same_names = self.model.names == names
-        if not has_same_names:
-            self._report_samples(is_last=True)
-            self._run.writer.health.drop("other_records", len(self._waiting))
-            self._waiting.clear()
-            self._drop_passes()
-            self._sentry.start_over(self.model.names)
-        if not self.model.names:
+        """Returns whether there are any that can be watched."""
+        model, names, self._followed_at = self.model, self.model.names, self._backward_calls
+        if (places := model.find_layers()) is None:
+            return self._can_watch(is_first=not self._passes)
+        if not places:
             self._stop()
+        if not (places and self._can_watch()):
             return False
-        if has_changed:
-            self._attachment.attach(self._make_detour)
-        return self._can_watch(is_first=not self._passes) and has_same_names
+        self._report_samples(is_last=True)
+        self._run.writer.health.drop("other_records", len(self._waiting))
+        self._waiting.clear()
+        self._sentry.follow(model.names, places)
+        self._attachment.attach(self._make_detour)
+        has_new_layer_run = any(places[one.layer] is None for one in model.gradients()[0])
+        if has_new_layer_run or model.names != names:
+            self._drop_trace()  # It lacks a call, or has the wrong layer for one.
+        return True
 
     def _detour(self, layer: int, *, is_root: bool) -> Callable[..., Any]:
         tensor, is_transformed = self._torch.Tensor, self._torch._C._are_functorch_transforms_active
@@ -316,17 +322,19 @@ class ModelWatcher:
         while self._waiting and self._waiting[0].has_arrived():
             self._sentry.judge(self._waiting.popleft())
 
-    def _let_go(self) -> None:
+    def _let_go(self, is_last_layer: bool = True) -> None:
         """The script has dropped the model. The collector may call this on any thread."""
+        self._drop_trace()
+        if not is_last_layer:  # The script may go on to train the rest.
+            return
         if self in watchers:
             watchers.remove(self)
         self._attachment.detach()
-        self.model.trainable = []
-        self._drop_passes()
+        self.model.trainable, self._passes = [], 0
 
-    def _drop_passes(self) -> None:
+    def _drop_trace(self) -> None:
         self._trace.close()
-        self._trace, self._passes = PassTrace(self._torch), 0
+        self._trace = PassTrace(self._torch)
 
     def _stop(self) -> None:
         self.is_stopped = True
