@@ -118,6 +118,41 @@ def test_wandb_step_metrics_give_the_steps(unhurried):
     assert frameworks.only_trial()["step"] == 200
 
 
+def test_values_set_within_a_nested_summary_are_copied():
+    with init(), wandb.init() as run:
+        run.summary["test"] = {}
+        run.summary["test"]["f1"] = 0.5
+        run.summary["test"].update({"auc": 0.25})
+
+    assert ours() == {"test/f1": [(0, 0.5)], "test/auc": [(0, 0.25)]}
+
+
+def test_a_later_runs_settings_do_not_pass_for_the_first_ones():
+    with init():
+        for name, config in {"base": {"lr": 1}, "lr": {"lr": 2, "dropout": 0.5}}.items():
+            with wandb.init(name=name, config=config) as run:
+                run.log({"loss": 1})
+
+    assert params() == {"wandb_run": "base", "lr": 1, "lr-run": {"lr": 2, "dropout": 0.5}}
+
+
+@pytest.mark.parametrize("tracker", ["wandb", "tensorboard", "mlflow"])
+def test_the_end_of_a_trackers_run_ends_the_long_wait(tracker, monkeypatch):
+    monkeypatch.setattr(copies, "LONG_WAIT_S", 600)
+    with init():
+        if tracker == "wandb":
+            with wandb.init() as run:
+                run.log({"acc": 1})
+        elif tracker == "mlflow":
+            with mlflow.start_run():
+                mlflow.log_metric("acc", 1)
+        else:
+            with TorchWriter("tb") as writer:
+                writer.add_scalar("acc", 1)
+
+        wait_for(lambda: frameworks.curve("acc"))
+
+
 def test_wandb_config_name_and_summary():
     config = {"lr": 0.1, "seed": 1, "api_key": "hush", "model": {"depth": 2}}
     with init(params={"seed": 7}) as ctx, wandb.init(project="p", name="n", config=config) as run:
@@ -261,6 +296,40 @@ def test_add_scalars_and_add_hparams_are_named_as_import_names_them(writer_type)
         "hparam/f1": [(0, 0.25)],
     }
     assert params() == {"tensorboard_folder": "runs/one", "lr": 0.1, "depth": 2, "kind": "a"}
+
+
+@both_writers
+def test_each_point_of_a_sweep_through_add_hparams_keeps_its_own_result(writer_type):
+    with init(), writer_type("runs") as writer:
+        writer.add_hparams({"lr": 0.5}, {"acc": 1})
+        options = {"run_name" if writer_type is TorchWriter else "name": "slow"}
+        writer.add_hparams({"lr": 0.25}, {"acc": 0.5}, **options)
+
+    assert ours() == {"hparam/acc": [(0, 1)], "slow/hparam/acc": [(0, 0.5)]}
+    assert params() == {"tensorboard_folder": "runs", "lr": 0.5, "slow": {"lr": 0.25}}
+
+
+def test_one_writer_gives_each_trial_its_own_hyperparameters():
+    with TorchWriter("runs") as writer:
+        for rate in (0.5, 0.25):
+            with init(trial=f"at {rate}"):
+                writer.add_scalar("loss", 1, 0)
+                writer.add_hparams({"lr": rate}, {"acc": rate})
+
+    assert ours("at 0.25") == {"loss": [(0, 1)], "hparam/acc": [(0, 0.25)]}
+    trials = otel_ml.read().trials().to_pylist()
+    assert sorted(json.loads(one["params"])["lr"] for one in trials) == [0.25, 0.5]
+
+
+def test_folders_of_one_name_are_told_apart_by_their_parents():
+    with init():
+        for run, loss in (("a", 1), ("b", 3)):
+            with TorchWriter(f"{run}/train") as train, TorchWriter(f"{run}/val") as val:
+                train.add_scalar("loss", loss, 0)
+                val.add_scalar("loss", loss + 1, 0)
+
+    names = ("loss", "val/loss", "b/train/loss", "b/val/loss")
+    assert ours() == {name: [(0, loss)] for loss, name in enumerate(names, 1)}
 
 
 def test_two_writers_with_one_tag_make_two_curves():

@@ -113,8 +113,11 @@ class CopiedCurves:
     def label(self, source: TrackerRun) -> str:
         """No other run of its tracker is given the same."""
         if source not in self._labels:
+            own = (source.tracker, source.label)
             taken = {v for other, v in self._labels.items() if other.tracker == source.tracker}
-            label, number = source.label, 1
+            others = {one for one in list(self._first_to_use.values()) if one is not source}
+            is_shared = any((one.tracker, one.label) == own for one in others)
+            label, number = (is_shared and source.longer_label) or source.label, 1
             while label in taken:
                 number += 1
                 label = f"{source.label}-{number}"
@@ -127,7 +130,14 @@ class CopiedCurves:
         first = self._first_to_use.get(key, source)
         if len(self._first_to_use) < limits.METRIC_NAMES_PER_WRITER:
             self._first_to_use[key] = first
-        return name if first is source else f"{self.label(source)}/{name}"
+        if first is source:
+            return name
+        if (label := self.label(source)) == source.longer_label:
+            name = name.removeprefix(f"{source.label}/")  # Or `val/loss` would be `b/val/val/loss`.
+        return f"{label}/{name}"
+
+    def names_of(self, source: TrackerRun) -> list[str]:
+        return [name for (_, name), first in list(self._first_to_use.items()) if first is source]
 
     def _curve_that_takes(self, name: str, value: Any, logged: Logged) -> _CopiedCurve | None:
         """None if the curve has this value already. Withdraws a point that the value replaces."""

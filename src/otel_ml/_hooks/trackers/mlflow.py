@@ -42,6 +42,7 @@ def _install(module: Any) -> None:
     after("set_tag", _on_tag)
     after("delete_tag", _on_tag)
     after("update_run", _on_update)
+    after("set_terminated", copier.hurry)
     after("create_run", _on_start)
     after("get_run", _on_run)
     after("create_experiment", _on_new_experiment)

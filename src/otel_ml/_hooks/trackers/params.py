@@ -8,29 +8,29 @@ from otel_ml._record.run import ActiveRun
 
 
 class CopiedParams:
-    """Of one run of ours. `label` names a tracker's run, for settings that an earlier one has."""
+    """Of one run of ours. `label` names a tracker's later run, whose settings are kept apart."""
 
     def __init__(self, label: Callable[[TrackerRun], str]) -> None:
         self.sources: set[TrackerRun] = set()  # Those that have been added.
         self._label = label
         self._ours: dict[str, tuple[TrackerRun, Any]] = {}  # Who set each key, and to what.
-        self._first_to_use: dict[tuple[str, str], tuple[TrackerRun, Any]] = {}
+        self._first_to_use: dict[tuple[str, str], TrackerRun] = {}  # By tracker and key.
         self._differences: dict[TrackerRun, dict[str, Any]] = {}
 
     def add(self, run: ActiveRun, source: TrackerRun, changes: Mapping[str, Any]) -> None:
         """`changes` are part of the source's config. The first time, all of it is taken."""
         config = changes if source in self.sources else source.config
         self.sources.add(source)
-        wanted = dict(source.names)
+        wanted, main = dict(source.names), self._main_run(source)
         for key, value in list(config.items()):
-            first, first_value = self._first_to_use.get((source.tracker, key), (source, None))
+            first = self._first_to_use.get((source.tracker, key), main)
             if first is source:
-                self._first_to_use[source.tracker, key] = (source, value)
+                self._first_to_use[source.tracker, key] = source
                 wanted[key] = value
-            elif value != first_value or key in self._differences.get(source, ()):
+            elif value != first.config.get(key) or key in self._differences.get(source, ()):
                 differences = self._differences.setdefault(source, {})
                 differences[key] = value
-                wanted[self._label(source)] = differences.copy()
+                wanted[self._key_of(run, source)] = differences.copy()
 
         params, added = run.info.params, {}
         for key, value in wanted.items():
@@ -40,3 +40,14 @@ class CopiedParams:
                 self._ours[key], added[key] = (source, value), value
         if added:
             run.update(params={**params, **added})
+
+    def _main_run(self, source: TrackerRun) -> TrackerRun:
+        """The first of its tracker with settings and values. A sweep's parent has no values."""
+        firsts = (one for one in list(self._first_to_use.values()) if one.tracker == source.tracker)
+        return next((one for one in firsts if one is source or one.has_values), source)
+
+    def _key_of(self, run: ActiveRun, source: TrackerRun) -> str:
+        """A run may be named like a setting, as in a sweep that varies one at a time."""
+        label = self._label(source)
+        setter, _ = self._ours.get(label, (None, None))
+        return f"{label}-run" if label in run.info.params and setter is not source else label

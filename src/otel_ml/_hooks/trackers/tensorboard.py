@@ -69,6 +69,7 @@ class _WriterLibrary:
         self._hooks.after(module.FileWriter, "__init__", _on_open)
         # Afterwards, the file's thread would wake while we copy, and take the GIL from the step.
         self._hooks.before(module.EventFileWriter, "add_event", self._on_event)
+        self._hooks.before(module.SummaryWriter, "close", _on_close)
         self._hooks.during(module.SummaryWriter, "add_scalars", _outer, _call_of_add_scalars)
         self._hooks.during(module.SummaryWriter, "add_hparams", _outer, _call_of_add_hparams)
 
@@ -83,11 +84,11 @@ class _WriterLibrary:
                 if not (add_point and add_point(event.step, number, time_ns)):
                     _copy_number(file, tag, event.step, number, time_ns)
             elif tag == _HPARAMS_TAG:
-                self._copy_hparams(_describe(file).source, value.metadata.plugin_data.content)
+                self._copy_hparams(file, value.metadata.plugin_data.content)
             elif (plugin := tensorboard_media.plugin_of(value)) in tensorboard_media.PLUGINS:
                 _copy_media(file, value, plugin, event.step, time_ns)
 
-    def _copy_hparams(self, source: TrackerRun, content: bytes) -> None:
+    def _copy_hparams(self, file: Any, content: bytes) -> None:
         if (module := sys.modules.get(self._hparams_module)) is None:
             return  # The event was made elsewhere.
         config = {}
@@ -96,7 +97,13 @@ class _WriterLibrary:
             setting = next((one for _, one in given[key].ListFields()), None)
             is_whole = isinstance(setting, float) and setting.is_integer() and abs(setting) < 2**53
             config[key] = int(setting or 0) if is_whole else setting
-        copier.copy_config(source, config)
+        folder = _folder_of_file(file)
+        known = folder.source.config
+        differs = any(known.get(key, setting) != setting for key, setting in clean(config).items())
+        if differs and any(name.startswith("hparam") for name in copier.names_of(folder.source)):
+            # Another point of a sweep, whose results must not pass for those of the first.
+            folder = _folders[file] = folder._replace(source=_source_of(str(file.get_logdir())))
+        copier.copy_config(folder.source, config)
 
 
 def _copy_number(file: Any, tag: str, step: int, number: float, time_ns: int | None) -> None:
@@ -143,6 +150,11 @@ def _on_open(_: None, file: Any, /, *args: Any, **kwargs: Any) -> None:
         _source_of(str(file.get_logdir()))
 
 
+def _on_close(*args: Any, **kwargs: Any) -> None:
+    if _outer.get() is None:
+        copier.hurry()
+
+
 def _call_of_add_scalars(
     writer: Any = None, /, main_tag: Any = "", *args: Any, **kwargs: Any
 ) -> _OuterCall:
@@ -169,7 +181,9 @@ def _number_of(value: Any) -> float | None:
 def _source_of(folder: str) -> TrackerRun:
     path = os.path.abspath(folder)
     if (source := _sources.get(path)) is None:
-        source = _sources[path] = TrackerRun("TensorBoard", os.path.basename(path), rounds=True)
+        parent, label = os.path.split(path)
+        source = _sources[path] = TrackerRun("TensorBoard", label, rounds=True)
+        source.longer_label = f"{os.path.basename(parent)}/{label}"
         source.names = clean({"tensorboard_folder": folder})
     return source
 

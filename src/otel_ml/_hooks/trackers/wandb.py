@@ -50,7 +50,8 @@ def _install(wandb: Any) -> None:
     for name in ("tags", "notes"):
         _hooks.after_setting(run_type, name, _on_label)
     _hooks.after(run_type, "_define_metric", _on_define_metric)
-    _hooks.after(sys.modules["wandb.sdk.wandb_summary"].Summary, "update", _on_summary)
+    _hooks.after(sys.modules["wandb.sdk.wandb_summary"].Summary, "_update", _on_summary)
+    _hooks.before(run_type, "_finish", copier.hurry)
     for method in ("__setitem__", "__setattr__", "update", "setdefaults"):
         _hooks.after(sys.modules["wandb.sdk.wandb_config"].Config, method, _on_config)
 
@@ -212,10 +213,11 @@ def _on_config(_: None, config: Any, /, *args: Any, **kwargs: Any) -> None:
         followed.copy_config(config)
 
 
-def _on_summary(_: None, summary: Any, /, d: Any) -> None:
+def _on_summary(_: None, summary: Any, /, record: Any) -> None:
+    """An item's key is its path, as that of `summary["test"]["f1"] = ...` is."""
     if followed := _followed.get(summary):
         step = copier.known_step(from_copies=True) or 0
-        values = _values_of(dict(d.items()))
+        values = _values_of({"/".join(map(str, one.key)): one.value for one in record.update})
         copier.copy_values(
             Logged(followed.source, values, step, row=("summary", step), is_summary=True)
         )
