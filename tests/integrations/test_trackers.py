@@ -136,6 +136,28 @@ def test_a_later_runs_settings_do_not_pass_for_the_first_ones():
     assert params() == {"wandb_run": "base", "lr": 1, "lr-run": {"lr": 2, "dropout": 0.5}}
 
 
+def test_a_run_of_another_kind_leaves_a_later_ones_settings_at_the_top():
+    with init():
+        for name, config in {"prepare": {"shards": 2}, "train": {"lr": 1}}.items():
+            with wandb.init(name=name, config=config) as run:
+                run.log({name: 1})
+
+    assert params() == {"wandb_run": "prepare", "shards": 2, "lr": 1}
+
+
+def test_the_end_of_one_trackers_run_leaves_anothers_row_open(monkeypatch):
+    monkeypatch.setattr(copies, "LONG_WAIT_S", 600)
+    with init(), wandb.init() as run:
+        run.define_metric("*", step_metric="epoch")
+        run.log({"acc": 1}, commit=False)
+        with TorchWriter("tb") as writer:
+            writer.add_scalar("other", 1)
+        wait_for(lambda: frameworks.curve("other"))
+        run.log({"epoch": 10})
+
+    assert ours()["acc"] == [(10, 1)]
+
+
 @pytest.mark.parametrize("tracker", ["wandb", "tensorboard", "mlflow"])
 def test_the_end_of_a_trackers_run_ends_the_long_wait(tracker, monkeypatch):
     monkeypatch.setattr(copies, "LONG_WAIT_S", 600)
@@ -307,6 +329,16 @@ def test_each_point_of_a_sweep_through_add_hparams_keeps_its_own_result(writer_t
 
     assert ours() == {"hparam/acc": [(0, 1)], "slow/hparam/acc": [(0, 0.5)]}
     assert params() == {"tensorboard_folder": "runs", "lr": 0.5, "slow": {"lr": 0.25}}
+
+
+def test_add_hparams_at_every_epoch_makes_one_curve_for_each_point():
+    with init(), TorchWriter("runs") as writer:
+        for rate, name in ((0.5, "fast"), (0.25, "slow")):
+            for epoch in range(3):
+                settings, results = {"lr": rate, "epoch": epoch}, {"acc": rate * epoch}
+                writer.add_hparams(settings, results, run_name=name, global_step=epoch)
+
+    assert ours() == {"hparam/acc": line(range(3), 0.5), "slow/hparam/acc": line(range(3), 0.25)}
 
 
 def test_one_writer_gives_each_trial_its_own_hyperparameters():

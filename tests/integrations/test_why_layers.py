@@ -408,6 +408,20 @@ def test_a_layer_that_joins_the_training_has_not_jumped(how):
     assert "Weights had grown" not in diverged() + cli("why").stdout
 
 
+def test_a_jump_is_seen_just_after_a_part_of_the_layer_was_frozen():
+    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8))
+
+    def loss_at(step, x):
+        model[0].bias.requires_grad_(step < 50)
+        if step == 56:
+            model[0].weight.data *= 10_000
+        return error(model(x))
+
+    train(model, loss_at, steps=90)
+
+    assert named() == ["0"]
+
+
 def test_what_is_usual_of_the_other_layers_outlasts_a_new_one():
     model, factor = linears("a", "b", "c"), [1.0]
     model.b.register_forward_hook(lambda *call: call[2] * factor[0])

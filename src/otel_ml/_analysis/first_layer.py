@@ -25,8 +25,8 @@ STANDS_OUT = 4.0  # One layer's jump must be this many times the next one's.
 MAX_LISTED = 5
 
 _UNSEEN = (
-    "Their inputs and outputs were not seen, as happens under torch.compile or with "
-    "activations=False."
+    "Their inputs and outputs were not seen, as happens under torch.compile, with "
+    "activations=False, and in a new layer's first pass."
 )
 
 

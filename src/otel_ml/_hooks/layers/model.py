@@ -60,9 +60,10 @@ class WatchedModel:
         found = [(name, module) for name, module in self._named_modules() if _is_layer(module)]
         earlier = {id(module): layer for layer, module in self.modules}
         places = [earlier.get(id(module)) for _, module in found]
-        if places == list(range(len(self.names))):
+        names = [_plain_name(name) for name, _ in found]
+        if names == self.names and places == list(range(len(names))):
             return None
-        self.names = [_plain_name(name) for name, _ in found]
+        self.names = names
         self._modules = [weakref.ref(module) for _, module in found]
         self.custom_layers = {
             layer

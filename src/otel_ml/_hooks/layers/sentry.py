@@ -181,7 +181,7 @@ class Sentry:
         own = np.nan_to_num(reading.weights(), posinf=np.inf)
         if self._weights is None:
             return own
-        return np.where(reading.sizes == self._sizes, self._weights, own)
+        return np.where(reading.sizes <= self._sizes, self._weights, own)
 
     def _learn(self, reading: PassReading) -> None:
         if self._passes <= WINDOW:  # The first, short windows are only for want of better.

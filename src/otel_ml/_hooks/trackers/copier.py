@@ -86,17 +86,10 @@ def copy_config(source: TrackerRun, config: Mapping[str, Any]) -> None:
         _add_config(run, source, changes)
 
 
-def names_of(source: TrackerRun) -> list[str]:
-    """Those that it was the first to log, in the run that is being recorded."""
-    run = target.current("trackers")
-    return _copies_of(run).curves.names_of(source) if run else []
-
-
-def hurry(*_: Any, **__: Any) -> None:
-    """A tracker's run is ending. The script takes its values for saved, and may `os._exit`."""
-    if run := target.current("trackers"):
-        for copy in list(run.writer.inbox.copies):
-            copy.hurry()
+def hurry(source: TrackerRun | None) -> None:
+    """That run is ending. The script takes its values for saved, and may call `os._exit`."""
+    if source and (run := target.current("trackers")):
+        _copies_of(run).curves.hurry(source)
 
 
 def known_step(*, from_copies: bool) -> int | None:

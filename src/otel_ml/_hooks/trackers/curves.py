@@ -136,8 +136,10 @@ class CopiedCurves:
             name = name.removeprefix(f"{source.label}/")  # Or `val/loss` would be `b/val/val/loss`.
         return f"{label}/{name}"
 
-    def names_of(self, source: TrackerRun) -> list[str]:
-        return [name for (_, name), first in list(self._first_to_use.items()) if first is source]
+    def hurry(self, source: TrackerRun) -> None:
+        for curve in list(self._curves.values()):
+            if curve.source is source and curve.copy:
+                curve.copy.hurry()
 
     def _curve_that_takes(self, name: str, value: Any, logged: Logged) -> _CopiedCurve | None:
         """None if the curve has this value already. Withdraws a point that the value replaces."""

@@ -42,7 +42,7 @@ def _install(module: Any) -> None:
     after("set_tag", _on_tag)
     after("delete_tag", _on_tag)
     after("update_run", _on_update)
-    after("set_terminated", copier.hurry)
+    after("set_terminated", _on_end)
     after("create_run", _on_start)
     after("get_run", _on_run)
     after("create_experiment", _on_new_experiment)
@@ -156,6 +156,10 @@ def _on_start(run: Any, /, *args: Any, **kwargs: Any) -> None:
     _on_run(run)
     if _tags.get(run.info.run_id):
         _copy_tags(run.info.run_id)
+
+
+def _on_end(_: Any, client: Any, /, run_id: str, *args: Any, **kwargs: Any) -> None:
+    copier.hurry(_sources.get(run_id))
 
 
 def _on_new_experiment(

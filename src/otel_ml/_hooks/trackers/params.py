@@ -21,9 +21,9 @@ class CopiedParams:
         """`changes` are part of the source's config. The first time, all of it is taken."""
         config = changes if source in self.sources else source.config
         self.sources.add(source)
-        wanted, main = dict(source.names), self._main_run(source)
+        wanted, varied = dict(source.names), self._varied_run(source)
         for key, value in list(config.items()):
-            first = self._first_to_use.get((source.tracker, key), main)
+            first = self._first_to_use.get((source.tracker, key), varied)
             if first is source:
                 self._first_to_use[source.tracker, key] = source
                 wanted[key] = value
@@ -41,10 +41,13 @@ class CopiedParams:
         if added:
             run.update(params={**params, **added})
 
-    def _main_run(self, source: TrackerRun) -> TrackerRun:
-        """The first of its tracker with settings and values. A sweep's parent has no values."""
-        firsts = (one for one in list(self._first_to_use.values()) if one.tracker == source.tracker)
-        return next((one for one in firsts if one is source or one.has_values), source)
+    def _varied_run(self, source: TrackerRun) -> TrackerRun:
+        """An earlier run with values, all of whose settings this one has too. Or else this one."""
+        for one in dict.fromkeys(list(self._first_to_use.values())):
+            is_varied = one.has_values and one.config.keys() <= source.config.keys()
+            if one is source or (is_varied and one.tracker == source.tracker):
+                return one
+        return source
 
     def _key_of(self, run: ActiveRun, source: TrackerRun) -> str:
         """A run may be named like a setting, as in a sweep that varies one at a time."""

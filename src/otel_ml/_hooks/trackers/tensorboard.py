@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from otel_ml._format import tensorboard_media
-from otel_ml._hooks.trackers import copier
+from otel_ml._hooks.trackers import copier, hparams
 from otel_ml._hooks.trackers.calls import TrackerHooks
 from otel_ml._hooks.trackers.curves import AddPoint, Logged
 from otel_ml._hooks.trackers.media import GivenMedia, logged_text
@@ -36,6 +36,7 @@ class _OuterCall(NamedTuple):
 
     folder: str
     main_tag: str | None  # None for `add_hparams`.
+    goes_on: bool = False  # Whether that is given a step after 0.
 
 
 class _EventFolder(NamedTuple):
@@ -44,6 +45,7 @@ class _EventFolder(NamedTuple):
     source: TrackerRun
     prefix: str = ""
     suffix: str = ""
+    writer: TrackerRun | None = None  # For `add_hparams`, whose `source` may be another.
 
 
 _outer: ContextVar[_OuterCall | None] = ContextVar("otel_ml.tensorboard", default=None)
@@ -97,12 +99,11 @@ class _WriterLibrary:
             setting = next((one for _, one in given[key].ListFields()), None)
             is_whole = isinstance(setting, float) and setting.is_integer() and abs(setting) < 2**53
             config[key] = int(setting or 0) if is_whole else setting
-        folder = _folder_of_file(file)
-        known = folder.source.config
-        differs = any(known.get(key, setting) != setting for key, setting in clean(config).items())
-        if differs and any(name.startswith("hparam") for name in copier.names_of(folder.source)):
-            # Another point of a sweep, whose results must not pass for those of the first.
-            folder = _folders[file] = folder._replace(source=_source_of(str(file.get_logdir())))
+        folder, outer = _folder_of_file(file), _outer.get()
+        if folder.writer:
+            point = hparams.point_of(folder.writer, config, goes_on=bool(outer and outer.goes_on))
+            source = point or _source_of(str(file.get_logdir()))
+            folder = _folders[file] = folder._replace(source=source)
         copier.copy_config(folder.source, config)
 
 
@@ -113,6 +114,8 @@ def _copy_number(file: Any, tag: str, step: int, number: float, time_ns: int | N
     name, followers = _name(folder, tag), _followers.setdefault(file, {})
     followers.pop(tag, None)
     is_copied = copier.copy_values(Logged(folder.source, {name: number}, step, time_ns))
+    if folder.writer:
+        hparams.note_result(folder.writer, folder.source)
     if is_copied and (add_point := copier.follower(folder.source, name)):
         followers[tag] = add_point
 
@@ -150,9 +153,11 @@ def _on_open(_: None, file: Any, /, *args: Any, **kwargs: Any) -> None:
         _source_of(str(file.get_logdir()))
 
 
-def _on_close(*args: Any, **kwargs: Any) -> None:
+def _on_close(writer: Any, /, *args: Any, **kwargs: Any) -> None:
     if _outer.get() is None:
-        copier.hurry()
+        source = _sources.get(os.path.abspath(_folder_of(writer)))
+        for one in (source, *hparams.points_of(source)) if source else ():
+            copier.hurry(one)
 
 
 def _call_of_add_scalars(
@@ -162,7 +167,8 @@ def _call_of_add_scalars(
 
 
 def _call_of_add_hparams(writer: Any = None, /, *args: Any, **kwargs: Any) -> _OuterCall:
-    return _OuterCall(_folder_of(writer), None)
+    step = kwargs.get("global_step")
+    return _OuterCall(_folder_of(writer), None, goes_on=isinstance(step, int) and step > 0)
 
 
 def _folder_of(writer: Any) -> str:
@@ -193,7 +199,7 @@ def _describe(file: Any) -> _EventFolder:
     own = outer.folder if outer else folder
     source = _source_of(own)
     if outer and outer.main_tag is None:
-        return _EventFolder(source, prefix="hparam/")
+        return _EventFolder(source, prefix="hparam/", writer=source)
     prefix = f"{source.label}/" if _is_for_held_out_data(os.path.abspath(own)) else ""
     if outer and outer.main_tag is not None:
         # torch's folder is MAIN_KEY, and tensorboardX's is MAIN/KEY.

@@ -51,7 +51,7 @@ def _install(wandb: Any) -> None:
         _hooks.after_setting(run_type, name, _on_label)
     _hooks.after(run_type, "_define_metric", _on_define_metric)
     _hooks.after(sys.modules["wandb.sdk.wandb_summary"].Summary, "_update", _on_summary)
-    _hooks.before(run_type, "_finish", copier.hurry)
+    _hooks.before(run_type, "_finish", _on_finish)
     for method in ("__setitem__", "__setattr__", "update", "setdefaults"):
         _hooks.after(sys.modules["wandb.sdk.wandb_config"].Config, method, _on_config)
 
@@ -194,6 +194,11 @@ def _on_log(
         followed = _follow(run)
         followed.copy_name()
         followed.copy_log(run, data, step, commit)
+
+
+def _on_finish(run: Any, /, *args: Any, **kwargs: Any) -> None:
+    if followed := _followed.get(run):
+        copier.hurry(followed.source)
 
 
 def _on_label(_: None, run: Any, /, *args: Any) -> None:
