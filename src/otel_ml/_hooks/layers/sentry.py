@@ -57,8 +57,7 @@ class Sentry:
         self._usual = zeros
         self._limits = [_NO_LIMIT] * len(names)  # Of squares.
         self._highest_total = 0.0
-        self._weights: Vector | None = None
-        self._sizes = self._drift = zeros  # Both as at the last look at the weights.
+        self._weights = self._sizes = self._drift = zeros  # As at the last look at the weights.
         self._samples: dict[_Key, collections.deque[tuple[float, float]]] = {}
         self._masked: set[_Key] = set()  # Those that were infinite in a sound pass.
         self._had_numbers: set[_Key] = set()  # Those that were not NaN in one.
@@ -85,8 +84,8 @@ class Sentry:
         self._highest = moved(self._highest).tolist()
         self._limits = moved(self._limits, _NO_LIMIT).tolist()
         self._history = collections.deque(map(moved, self._history), maxlen=HISTORY)
-        self._usual, self._sizes, self._drift = map(moved, (self._usual, self._sizes, self._drift))
-        self._weights = None if self._weights is None else moved(self._weights)
+        self._usual, self._weights = moved(self._usual), moved(self._weights)
+        self._sizes, self._drift = moved(self._sizes), moved(self._drift)
         self._samples = {new: self._samples[old] for new, old in moved_keys(self._samples).items()}
         self._masked = set(moved_keys(self._masked))
         self._had_numbers = set(moved_keys(self._had_numbers))
@@ -159,7 +158,8 @@ class Sentry:
     def _look_at_weights(
         self, reading: PassReading, gradients: Vector, *, has_gradients: bool = True
     ) -> None:
-        weights, earlier = reading.weights(), self._earlier_weights(reading)
+        weights = reading.weights()
+        earlier = self._earlier_weights(weights, reading.sizes)
         is_suspect = (~(weights <= layers.JUMP * earlier) & np.isfinite(earlier)).any()
         drift = np.nan_to_num(np.abs(weights - earlier))
         if is_suspect:
@@ -176,12 +176,9 @@ class Sentry:
                 drift = np.where(growth > 1, self._drift, drift)
         self._weights, self._sizes, self._drift = weights, reading.sizes, drift
 
-    def _earlier_weights(self, reading: PassReading) -> Vector:
+    def _earlier_weights(self, weights: Vector, sizes: Vector) -> Vector:
         """A layer that is new, or has just been unfrozen, has not jumped from nothing."""
-        own = np.nan_to_num(reading.weights(), posinf=np.inf)
-        if self._weights is None:
-            return own
-        return np.where(reading.sizes <= self._sizes, self._weights, own)
+        return np.where(sizes <= self._sizes, self._weights, np.nan_to_num(weights, posinf=np.inf))
 
     def _learn(self, reading: PassReading) -> None:
         if self._passes <= WINDOW:  # The first, short windows are only for want of better.
@@ -212,7 +209,7 @@ class Sentry:
     ) -> CloseLook:
         weights = reading.weights()
         reading.read_calls()
-        earlier, sizes = self._earlier_weights(reading), reading.sizes
+        earlier, sizes = self._earlier_weights(weights, reading.sizes), reading.sizes
         columns = np.stack([weights, earlier, self._drift, gradients, self._usual], axis=1)
         states = [
             LayerState(name, int(sizes[layer]), reading.tied_to.get(layer, []), *norms)

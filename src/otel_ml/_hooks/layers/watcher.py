@@ -187,7 +187,8 @@ class ModelWatcher:
             return self._can_watch(is_first=not self._passes)
         if not places:
             self._stop()
-        if not (places and self._can_watch()):
+            return False
+        if not self._can_watch():
             return False
         self._report_samples(is_last=True)
         self._run.writer.health.drop("other_records", len(self._waiting))
