@@ -61,6 +61,7 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--runs", type=int, default=20, help="with a fault in a layer")
     parser.add_argument("--others", type=int, default=12, help="with none")
+    parser.add_argument("--device", default="cpu", help="such as cuda")
     parser.add_argument("--keep", type=pathlib.Path, help="a new folder for the archive")
     parser.add_argument("--verbose", action="store_true", help="print what each run gave")
     parser.add_argument("--quick", action="store_true", help="6 runs and 3 others")
@@ -70,7 +71,7 @@ def main():
     counts = (6, 3) if options.quick else (options.runs, options.others)
     with tempfile.TemporaryDirectory() as folder:
         directory = options.keep or folder
-        command = [FRAMEWORKS, JOB, *map(str, (directory, options.seed, *counts))]
+        command = [FRAMEWORKS, JOB, *map(str, (directory, options.seed, *counts, options.device))]
         printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
         score(directory, list(map(json.loads, printed.splitlines())), options.verbose)
 

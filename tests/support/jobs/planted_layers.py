@@ -1,6 +1,6 @@
 """Small real models, trained with a fault planted in one layer. The seed draws all of it.
 
-    python planted_layers.py DIRECTORY SEED FAULTY OTHERS
+    python planted_layers.py DIRECTORY SEED FAULTY OTHERS [DEVICE]
 
 records that many runs with a fault in a layer, and others in which no layer is at fault. It prints
 a line of JSON for each. The watcher is told nothing but the model.
@@ -45,7 +45,7 @@ class Transformer(nn.Module):
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, words)
 
     def forward(self, tokens):
-        x = self.words(tokens) + self.places(torch.arange(tokens.shape[1]))
+        x = self.words(tokens) + self.places(torch.arange(tokens.shape[1], device=tokens.device))
         return self.head(self.norm(self.blocks(x)))
 
 
@@ -150,7 +150,7 @@ def plant_in_backward(layer, side, factor):
 def with_one_nan(tensor):
     noise = torch.zeros(tensor.numel())
     noise[torch.randint(tensor.numel(), ())] = torch.nan
-    return tensor + noise.view_as(tensor)
+    return tensor + noise.view_as(tensor).to(tensor.device)
 
 
 def plant(plan, model, optimizer, age):
@@ -169,9 +169,9 @@ def plant(plan, model, optimizer, age):
     return plant_in_backward(layer, plan["side"], factors[fault]) if fault in factors else []
 
 
-def train(plan, ctx, **options):
+def train(plan, ctx, device="cpu", **options):
     torch.manual_seed(plan["seed"])
-    model = SHAPES[plan["shape"]]()
+    model = SHAPES[plan["shape"]]().to(device)
     groups = [
         {"params": list(one.parameters(False)), "layer": name}
         for name, one in layers_of(model).items()
@@ -183,7 +183,7 @@ def train(plan, ctx, **options):
     ctx.watch_layers(model, **options)
     steps = range(plan["step"] + STEPS_AFTER)
     for step, (given, wanted) in zip(steps, batches(plan["shape"]), strict=False):
-        age = step - plan["step"]
+        age, given, wanted = step - plan["step"], given.to(device), wanted.to(device)
         is_faulty = age == 0 or (age > 0 and not plan["is_once"])
         hooks = plant(plan, model, optimizer, age) if is_faulty else []
         if is_faulty and plan["fault"] == "nan_batch":
@@ -201,14 +201,14 @@ def train(plan, ctx, **options):
             hook.remove()
 
 
-def main(directory, seed, faulty, others):
+def main(directory, seed, faulty, others, device="cpu"):
     torch.set_num_threads(1)
     faults = [FAULTS[(number + int(seed)) % len(FAULTS)] for number in range(int(faulty))]
     faults += [OF_NO_LAYER[number % len(OF_NO_LAYER)] for number in range(int(others))]
     for number, fault in enumerate(faults):
         plan = draw(seed, number, fault)
         with otel_ml.init(trial=plan["trial"], directory=directory, strict=True) as ctx:
-            train(plan, ctx)
+            train(plan, ctx, device)
         print(json.dumps(plan), flush=True)
 
 
