@@ -138,6 +138,18 @@ def test_a_cuda_error_costs_the_gpus_times_and_one_warning(cuda, job, said):
     assert list(recorded()) == list(range(6)) and len(said("no longer recorded")) == 1
 
 
+def test_a_failed_gpu_is_left_for_the_job_to_tell_of(cuda, job, said):
+    def fail():
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    job.train(3)
+    cuda.is_current_stream_capturing = fail
+    job.train(3)
+    job.ctx.close()
+
+    assert list(recorded()) == list(range(6)) and not said()
+
+
 TRAINING = """
 model = torch.nn.Linear(8, 8, device="cuda")
 optimizer = torch.optim.AdamW(model.parameters(), capturable=True, fused=True)

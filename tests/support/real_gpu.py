@@ -18,4 +18,8 @@ def on_gpu(tmp_path, monkeypatch):
     probe = "import torch; print(torch.cuda.is_available())"
     if not torch.version.cuda or "True" not in frameworks.python("-c", probe, env=env):
         pytest.skip("needs a GPU and a CUDA build of torch")
-    return lambda source: frameworks.python("-c", f"import torch, otel_ml\n{source}", env=env)
+
+    def run(source, code=0):
+        return frameworks.python("-c", f"import torch, otel_ml\n{source}", env=env, code=code)
+
+    return run

@@ -1,6 +1,7 @@
 """One-element arrays and tensors, read without waiting for the device that computes them."""
 
 import collections
+import ctypes
 import sys
 from abc import ABC, abstractmethod
 from typing import Any
@@ -13,6 +14,21 @@ RING_SLOTS = 65_536
 # NaNs that no arithmetic produces: a GPU's 0/0 is 0x7FFFFFFF. One marks a slot as unwritten.
 _MARKERS = {"float32": ("int32", 0x7FC5A5A5), "float64": ("int64", 0x7FF8A5A5A5A5A5A5)}
 _FITS_FLOAT32 = ("torch.float32", "torch.float16", "torch.bfloat16")
+
+
+def has_gpu_failed(cuda: Any) -> bool:
+    """Whether a kernel has failed, as by an index out of range. Every CUDA call then raises."""
+    try:
+        if cuda.is_initialized():
+            cuda.is_current_stream_capturing()
+    except RuntimeError:
+        return True
+    return False
+
+
+def never_free(holder: object) -> None:
+    """Not even at exit: once the GPU has failed, torch aborts if pinned memory is freed."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(holder))
 
 
 class Pending(ABC):
@@ -39,6 +55,7 @@ class Ring:
             self._tensor = torch.empty(
                 RING_SLOTS, dtype=getattr(torch, dtype), device="cpu", pin_memory=pinned
             )
+        never_free(self._tensor)
         bits, self._marker = _MARKERS[dtype]
         self._numbers = self._tensor.numpy()
         self._bits = self._numbers.view(bits)
@@ -78,22 +95,6 @@ class _Slot(Pending):
 
     def abandon(self) -> None:
         self._ring.abandon(self._index)
-
-
-class PendingVector:
-    """A float32 vector on its way from the CPU or a GPU. Its slots are marked as a `Ring`'s are."""
-
-    def __init__(self, torch: Any, vector: Any) -> None:
-        bits, self._marker = _MARKERS["float32"]
-        self._host = torch.empty_like(vector, device="cpu", pin_memory=vector.is_cuda)
-        self._numbers = self._host.numpy()
-        self._bits = self._numbers.view(bits)
-        self._bits.fill(self._marker)
-        self._host.copy_(vector, non_blocking=True)
-
-    def take(self) -> list[float] | None:
-        """None while it has not arrived. It makes no CUDA call."""
-        return None if (self._bits == self._marker).any() else self._numbers.tolist()
 
 
 class _JaxResult(Pending):

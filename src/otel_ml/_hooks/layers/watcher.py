@@ -20,6 +20,7 @@ from otel_ml._hooks.layers.steps import ModelSteps
 from otel_ml._hooks.torch_calls import hide_from_dynamo
 from otel_ml._hooks.tracebacks import drop_own_frame
 from otel_ml._model.layers import LAYERS_WATCHED
+from otel_ml._record.device import has_gpu_failed
 from otel_ml._record.run import ActiveRun
 
 MAX_WAITING_PASSES = 256
@@ -82,6 +83,8 @@ class ModelWatcher:
             return
         try:
             self._report_samples(is_last=True)
+            if has_gpu_failed(self._torch.cuda):  # What has arrived was judged, and no more will.
+                return
             self._trace.tap_noted()
             last = self._read(([], []), None) if self._passes or self._trace.calls else None
             give_up_at = time.monotonic() + LAST_WAIT_S
@@ -100,8 +103,13 @@ class ModelWatcher:
             self._stop()
 
     def fail(self, error: Exception) -> None:
+        health = self._run.writer.health
+        if has_gpu_failed(self._torch.cuda):  # The error is the job's, which is about to raise it.
+            with health.guard("Watching the layers"):
+                self.finish()
+            return
         self._stop()
-        self._run.writer.health.note_bug("Watching the layers", error)
+        health.note_bug("Watching the layers", error)
 
     def before_backward(self, roots: Sequence[Any], keeps_graph: bool) -> None:
         trace = self._trace

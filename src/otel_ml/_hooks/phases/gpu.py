@@ -10,6 +10,7 @@ from typing import Any
 
 from otel_ml._base.health import log
 from otel_ml._model.names import PHASES
+from otel_ml._record.device import has_gpu_failed
 
 # Past either, steps go without GPU times until there is room again.
 MAX_EVENTS_IN_STEP = 2048
@@ -101,7 +102,8 @@ class GpuTimer:
 
     def _give_up(self, error: Exception) -> None:
         self._has_failed, self.lap.is_whole = True, False
-        log.warning("otel_ml: The GPU's time for each phase is no longer recorded: %s", error)
+        if not has_gpu_failed(self._cuda):  # Or the job is about to raise that error itself.
+            log.warning("otel_ml: The GPU's time for each phase is no longer recorded: %s", error)
 
 
 def _is_done(lap: GpuLap) -> bool:

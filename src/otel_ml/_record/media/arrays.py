@@ -15,6 +15,7 @@ from otel_ml._record.scalars import Refused
 
 # Freeing pinned memory records a CUDA event, so it is left to the next thread that takes some.
 _spent: collections.deque[Any] = collections.deque()
+device.never_free(_spent)
 
 
 class HostCopy:
@@ -40,9 +41,10 @@ class _CudaCopy(HostCopy):
 
     def __init__(self, tensor: Any) -> None:
         self._array, self._pid, self._lock = None, os.getpid(), threading.Lock()
-        _spent.clear()
-        super().__init__(as_numpy(tensor.contiguous()))
         torch = sys.modules["torch"]
+        if not device.has_gpu_failed(torch.cuda):
+            _spent.clear()
+        super().__init__(as_numpy(tensor.contiguous()))
         self._last = _ring(torch).copy(tensor.new_zeros((), dtype=torch.float32))
 
     def has_arrived(self) -> bool:
