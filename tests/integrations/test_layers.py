@@ -59,6 +59,11 @@ def norms():
     return found
 
 
+def histograms(step):
+    found = otel_ml.read().media(kind="histogram", step=step, content=True).to_pylist()
+    return {one["name"]: json.loads(one["content"]) for one in found}
+
+
 def joined(tensors):
     return torch.cat([one.detach().flatten() for one in tensors])
 
@@ -90,8 +95,7 @@ def test_the_figures_are_those_of_the_whole_step_unscaled_and_before_clipping(sc
     for step, layers in found.items():
         assert list(layers) == ["0", "3"]
         assert list(layers["3"].values()) == pytest.approx(expected[step], rel=1e-5)
-    histograms = otel_ml.read().media(kind="histogram", step=6, content=True).to_pylist()
-    bins = {one["name"]: json.loads(one["content"]) for one in histograms}
+    bins = histograms(step=6)
     tensors = {"weight": weight, "gradient": gradient, "update": model[3].weight - weight}
     assert set(bins) == {f"layers/{what}/{at}.weight" for what in tensors for at in (0, 3)}
     for what, tensor in tensors.items():
@@ -472,6 +476,24 @@ def test_under_the_trainer_a_nan_that_it_filters_from_the_loss_is_found():
     assert "wrong was bert.pooler.dense: at step 5 its weights were NaN" in finding["evidence"]
 
 
+def test_each_histogram_has_its_own_values_whatever_the_types_beside_it():
+    kinds = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+    model = nn.ModuleList(nn.Linear(at + 1, 3, dtype=kind) for at, kind in enumerate(kinds))
+    model.append(nn.ParameterDict({"weight": nn.Parameter(torch.tensor(-2.0).half())}))
+    before, optimizer = [one.weight.detach().clone() for one in model], sgd(model)
+    with otel_ml.init(strict=True) as ctx, torch.autocast("cpu", torch.bfloat16):
+        ctx.watch_layers(model)
+        sum(one.sum() for one in model.parameters()).backward()
+        optimizer.step()
+
+    bins = histograms(step=0)
+    for at, weight in enumerate(before):
+        own = bins[f"layers/weight/{at}.weight"]
+        assert [own["min"], own["max"]] == [one.item() for one in weight.aminmax()]
+        assert sum(own["counts"]) == bins[f"layers/gradient/{at}.weight"]["sum"] == weight.numel()
+    assert norms()[0]["4"]["weight"] == 2
+
+
 def test_on_a_gpu_nothing_waits(on_gpu):
     on_gpu(
         """
@@ -491,6 +513,10 @@ with otel_ml.init(strict=True) as ctx:
     )
 
     assert list(norms()) == [0, 10, 20]
+    for layer, row in norms()[20].items():
+        for what in ("weight", "gradient", "update"):
+            own = histograms(step=20)[f"layers/{what}/{layer}.weight"]
+            assert sum(own["counts"]) == 4096 and 0 < own["sum_squares"] < row[what] ** 2
     assert "wrong was 1: at step 23" in frameworks.table("findings")[0]["evidence"]
 
 

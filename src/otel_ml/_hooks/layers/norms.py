@@ -47,7 +47,9 @@ def norms_of(torch: Any, tensors: Sequence[Any]) -> Any:
         return torch.tensor(norms, dtype=torch.float64, device="cpu").float()
     # In half precision a sound tensor's norm can overflow.
     wide = torch.float32 if tensors[0].itemsize < 4 else None
-    with torch.no_grad():
+    with torch.no_grad(), torch._C._DisableAutocast():
+        if not any(tensor.ndim for tensor in tensors):  # As those of `norm_of` are.
+            return torch.stack([*tensors]).float().abs()
         return torch.stack(torch._foreach_norm(tensors, 2, dtype=wide)).float()
 
 

@@ -9,6 +9,7 @@ from otel_ml._hooks.layers.model import Trainable, WatchedModel
 from otel_ml._hooks.layers.norms import Norm, NormBatch
 from otel_ml._model.layers import HISTOGRAM_PREFIXES, NORMS_TABLE
 from otel_ml._model.media import MediaContent
+from otel_ml._record.media import arrays
 from otel_ml._record.media.classes import Histogram
 from otel_ml._record.media.value import RichValue, deferred
 
@@ -18,6 +19,43 @@ OLD_VALUES = 64 << 20  # The most weights that are copied, to see how a step cha
 OLD_GPU_VALUES = 4 << 20  # The optimizer's step may be when a GPU is fullest.
 
 _ROW_BYTES = 1024
+
+
+class HistogramBatch:
+    """Copies the values of many small histograms from a device at once, to count them on the host.
+
+    To count them on a GPU would take the host dozens of launches for each.
+    """
+
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        self._unsent: dict[Any, dict[str, Any]] = {}  # By device and name.
+        self._sent: list[tuple[dict[str, int], arrays.HostCopy]] = []  # With each name's count.
+
+    def add(self, name: str, tensor: Any) -> None:
+        """It must not change before `send`."""
+        values = _spread(tensor, HISTOGRAM_VALUES).contiguous().view(-1)
+        self._unsent.setdefault(values.device, {})[name] = values
+
+    def send(self) -> None:
+        unsent, self._unsent = self._unsent, {}
+        for named in unsent.values():
+            counts = {name: values.numel() for name, values in named.items()}
+            with self._torch._C._DisableAutocast():  # It refuses the other kind of half precision.
+                joined = self._torch.cat([*named.values()])
+            self._sent.append((counts, arrays.copy_of(joined)))
+
+    def has_arrived(self) -> bool:
+        return all(copy.has_arrived() for _, copy in self._sent)
+
+    def values(self) -> dict[str, RichValue]:
+        """Once it has arrived."""
+        found: dict[str, RichValue] = {}
+        for counts, copy in self._sent:
+            rest = copy.read()
+            for name, count in counts.items():
+                found[name], rest = Histogram(rest[:count]), rest[count:]
+        return found
 
 
 class LayerSample:
@@ -33,7 +71,7 @@ class LayerSample:
         # By column and parameter, each with the factor that makes it the whole tensor's.
         self._norms: dict[str, dict[str, tuple[Norm, float]]] = {name: {} for name in COLUMNS[2:5]}
         self._scales: dict[str, Norm] = {}
-        self._histograms: dict[str, RichValue] = {}
+        self._histograms = HistogramBatch(torch)
         self._old: list[tuple[Trainable, int, Any]] = []
         self._gradients: dict[str, tuple[Norm, Norm | None, Any]] = {}
         self._largest = _largest_of_each_layer(model.trainable)
@@ -62,6 +100,7 @@ class LayerSample:
             self._sizes[one.name] = one.layer, size
             self._norms["weight"][one.name] = norm, 1.0
             self._add_histogram("weight", one, one.tensor)
+        self._histograms.send()
 
     def take_updates(self) -> None:
         """After that step."""
@@ -79,20 +118,20 @@ class LayerSample:
                 if scale:
                     self._scales[one.name] = scale
                 self._add_histogram("gradient", one, values)
+        self._histograms.send()
 
     def has_arrived(self) -> bool:
-        return self._batch.has_arrived()
+        return self._batch.has_arrived() and self._histograms.has_arrived()
 
     def values(self) -> dict[str, RichValue]:
         """Once it has arrived."""
         rows = self._rows()
         table = deferred(lambda: MediaContent.of_table(COLUMNS, rows), _ROW_BYTES * len(rows))
-        return {NORMS_TABLE: table, **self._histograms}
+        return {NORMS_TABLE: table, **self._histograms.values()}
 
     def _add_histogram(self, what: str, parameter: Trainable, tensor: Any) -> None:
         if parameter.name in self._largest and tensor is not None:
-            histogram = Histogram(_spread(tensor, HISTOGRAM_VALUES))
-            self._histograms[HISTOGRAM_PREFIXES[what] + parameter.name] = histogram
+            self._histograms.add(HISTOGRAM_PREFIXES[what] + parameter.name, tensor)
 
     def _rows(self) -> list[list[Any]]:
         by_layer: dict[int, list[str]] = {}
