@@ -2,12 +2,15 @@
 
 # ruff: noqa: F401, F811
 
+import contextlib
 import math
 
 import pytest
 import torch
 
 import otel_ml
+from otel_ml._hooks.layers.model import WatchedModel
+from otel_ml._record.media import arrays
 from support import frameworks
 from support.real_gpu import on_gpu
 
@@ -62,27 +65,89 @@ arrays._spent.append(Witness("copy"))
     assert frameworks.python("-c", source) == "freed other\n"
 
 
+def fail(*_):
+    raise RuntimeError("CUDA error: device-side assert triggered")
+
+
+def break_gpu(monkeypatch):
+    """The model's GPU, which is not the current one."""
+
+    def choose(device):
+        if device == "cuda:1":
+            monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", fail)
+        return contextlib.nullcontext()
+
+    monkeypatch.setattr(WatchedModel, "gpus", lambda _: {"cuda:1"})
+    monkeypatch.setattr(torch.cuda, "device", choose)
+    monkeypatch.setattr(arrays, "copy_of", fail)
+
+
+class Job:
+    def __init__(self, ctx, every):
+        self.ctx = ctx
+        self.model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.01)
+        ctx.watch_layers(self.model, every=every)
+
+    def backward(self):
+        self.optimizer.zero_grad()
+        (loss := self.model(torch.randn(2, 4)).square().mean()).backward()
+        return loss
+
+    def train(self, steps):
+        for step in steps:
+            loss = self.backward()
+            self.optimizer.step()
+            self.ctx.report({"loss": loss}, step=step)
+
+
+def sampled_steps():
+    return [one["step"] for one in frameworks.table("media", "layers/norms")]
+
+
 @pytest.mark.parametrize("goes_on", [False, True])
 def test_the_watcher_keeps_what_it_saw_and_takes_no_blame(monkeypatch, caplog, goes_on):
-    def fail():
-        raise RuntimeError("CUDA error: device-side assert triggered")
-
-    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
-    optimizer = torch.optim.SGD(model.parameters(), 0.01)
     with otel_ml.init(strict=True) as ctx:
-        ctx.watch_layers(model, every=20)
-        for step in range(41):
-            if step == 25:
-                model[1].weight.data[0, 0] = math.nan
-            optimizer.zero_grad()
-            (loss := model(torch.randn(2, 4)).square().mean()).backward()
-            optimizer.step()
-            ctx.report({"loss": loss}, step=step)
-        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", fail)
+        job = Job(ctx, every=20)
+        job.train(range(25))
+        job.model[1].weight.data[0, 0] = math.nan
+        job.train(range(25, 41))
+        break_gpu(monkeypatch)
         if goes_on:
-            model(torch.randn(2, 4)).sum().backward()
+            job.train(range(41, 61))
 
     assert not caplog.records and not ctx.stats()["errors"]
-    assert [one["step"] for one in frameworks.table("media", "layers/norms")] == [0, 20, 40]
+    assert sampled_steps() == [0, 20, 40]
     assert "wrong was 1: at step 25" in frameworks.table("findings")[0]["evidence"]
+
+
+@pytest.mark.parametrize("is_before_step", [False, True])
+def test_a_step_that_the_failure_cut_short_is_counted_and_not_stored(monkeypatch, is_before_step):
+    def break_after_backward():
+        job.backward()
+        break_gpu(monkeypatch)
+
+    with otel_ml.init() as ctx:
+        job = Job(ctx, every=2)
+        job.train(range(4))
+        job.backward()
+        if is_before_step:
+            break_gpu(monkeypatch)
+        job.optimizer.step(closure=None if is_before_step else break_after_backward)
+
+    assert sampled_steps() == [0, 2] and ctx.stats()["dropped"] == {"other_records": 1}
+
+
+def test_steps_that_never_arrive_are_counted(monkeypatch):
+    class Lost(arrays.HostCopy):
+        def has_arrived(self):
+            return False
+
+    with otel_ml.init() as ctx:
+        job = Job(ctx, every=1)
+        job.train(range(4))
+        monkeypatch.setattr(arrays, "copy_of", Lost)
+        job.train(range(4, 7))
+        break_gpu(monkeypatch)
+
+    assert sampled_steps() == [0, 1, 2, 3] and ctx.stats()["dropped"]["other_records"] >= 3

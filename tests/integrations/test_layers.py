@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 import otel_ml
 from otel_ml._hooks import imports
 from otel_ml._hooks.layers import passes, samples
+from otel_ml._record.media import arrays
 from otel_ml.integrations import huggingface
 from otel_ml.integrations import lightning as for_lightning
 from support import ROOT, cli, frameworks, python_blocks
@@ -492,6 +493,26 @@ def test_each_histogram_has_its_own_values_whatever_the_types_beside_it():
         assert [own["min"], own["max"]] == [one.item() for one in weight.aminmax()]
         assert sum(own["counts"]) == bins[f"layers/gradient/{at}.weight"]["sum"] == weight.numel()
     assert norms()[0]["4"]["weight"] == 2
+
+
+def test_optimizers_that_share_weights_do_not_each_leave_a_copy_of_them(monkeypatch):
+    alive, copy_of = weakref.WeakSet(), arrays.copy_of
+
+    def counted(tensor):
+        copy = copy_of(tensor)
+        if tensor.numel() >= 64 * 64:
+            alive.add(copy)
+        return copy
+
+    monkeypatch.setattr(arrays, "copy_of", counted)
+    model = nn.Linear(64, 64)
+    with otel_ml.init(strict=True) as ctx:
+        ctx.watch_layers(model)
+        for optimizer in [sgd(model) for _ in range(30)]:
+            model(torch.randn(2, 64)).sum().backward()
+            optimizer.step()
+
+        assert len(alive) == 2
 
 
 def test_on_a_gpu_nothing_waits(on_gpu):

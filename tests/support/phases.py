@@ -1,5 +1,6 @@
 """Real PyTorch parts that each take a set time, on a clock that only they advance."""
 
+import contextlib
 import threading
 
 import pytest
@@ -109,7 +110,7 @@ class StrictCuda:
     """
 
     def __init__(self):
-        self.device = torch.device("cuda", 1)
+        self.gpu = torch.device("cuda", 1)
         self.is_ready, self.is_capturing = True, False
         self.made = self.recorded = 0
         self.done = float("inf")  # How many records the GPU has reached.
@@ -129,13 +130,18 @@ class StrictCuda:
     def is_initialized(self):
         return self.is_ready
 
+    def device(self, device):
+        self.check("device")
+        self.forbid(device != self.gpu, "another device")
+        return contextlib.nullcontext()
+
     def is_current_stream_capturing(self):
         self.check("is_capturing")
         return self.is_capturing
 
     def current_stream(self, device=None):
         self.check("current_stream")
-        self.forbid(device != self.device, "a stream of another device")
+        self.forbid(device != self.gpu, "a stream of another device")
         return "stream"
 
     def Event(self, enable_timing=False):
@@ -177,7 +183,7 @@ def cuda(monkeypatch, virtual_time):
     def use_stand_in(self, device):
         with monkeypatch.context() as patch:
             patch.setattr(torch, "cuda", stand_in)
-            use_device(self, device and stand_in.device)
+            use_device(self, device and stand_in.gpu)
 
     monkeypatch.setattr(clock.PhaseClock, "use_device", use_stand_in)
     yield stand_in

@@ -16,10 +16,10 @@ _MARKERS = {"float32": ("int32", 0x7FC5A5A5), "float64": ("int64", 0x7FF8A5A5A5A
 _FITS_FLOAT32 = ("torch.float32", "torch.float16", "torch.bfloat16")
 
 
-def has_gpu_failed(cuda: Any) -> bool:
-    """Whether a kernel has failed, as by an index out of range. Every CUDA call then raises."""
+def has_gpu_failed(cuda: Any, device: Any) -> bool:
+    """Whether a kernel has failed there, as by an index out of range. Every call then raises."""
     try:
-        if cuda.is_initialized():
+        with cuda.device(device):
             cuda.is_current_stream_capturing()
     except RuntimeError:
         return True

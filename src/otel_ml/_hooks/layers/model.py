@@ -44,6 +44,9 @@ class WatchedModel:
         found = enumerate(module() for module in self._modules)
         return [(layer, module) for layer, module in found if module is not None]
 
+    def gpus(self) -> set[Any]:
+        return {one.tensor.device for one in self.trainable if one.tensor.is_cuda}
+
     def is_sharded(self) -> bool:
         modules = [module for _, module in self._named_modules()]
         kinds = {kind.__name__ for one in modules for kind in type(one).__mro__}

@@ -3,7 +3,9 @@
 import math
 import time
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from otel_ml._hooks.layers.model import Trainable, WatchedModel
 from otel_ml._hooks.layers.norms import Norm, NormBatch
@@ -21,6 +23,12 @@ OLD_GPU_VALUES = 4 << 20  # The optimizer's step may be when a GPU is fullest.
 _ROW_BYTES = 1024
 
 
+class _SentValues(NamedTuple):
+    copy: arrays.HostCopy
+    place: slice
+    scale: Norm | None
+
+
 class HistogramBatch:
     """Copies the values of many small histograms from a device at once, to count them on the host.
 
@@ -29,32 +37,34 @@ class HistogramBatch:
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch
-        self._unsent: dict[Any, dict[str, Any]] = {}  # By device and name.
-        self._sent: list[tuple[dict[str, int], arrays.HostCopy]] = []  # With each name's count.
+        self._unsent: dict[Any, dict[str, tuple[Any, Norm | None]]] = {}  # By device and name.
+        self._sent: dict[str, _SentValues] = {}
 
-    def add(self, name: str, tensor: Any) -> None:
-        """It must not change before `send`."""
+    def add(self, name: str, tensor: Any, scale: Norm | None) -> None:
+        """It must not change before `send`. It is divided by `scale`, which must arrive first."""
         values = _spread(tensor, HISTOGRAM_VALUES).contiguous().view(-1)
-        self._unsent.setdefault(values.device, {})[name] = values
+        self._unsent.setdefault(values.device, {})[name] = values, scale
 
     def send(self) -> None:
         unsent, self._unsent = self._unsent, {}
         for named in unsent.values():
-            counts = {name: values.numel() for name, values in named.items()}
             with self._torch._C._DisableAutocast():  # It refuses the other kind of half precision.
-                joined = self._torch.cat([*named.values()])
-            self._sent.append((counts, arrays.copy_of(joined)))
+                joined = self._torch.cat([values for values, _ in named.values()])
+            copy, end = arrays.copy_of(joined), 0
+            for name, (values, scale) in named.items():
+                start, end = end, end + values.numel()
+                self._sent[name] = _SentValues(copy, slice(start, end), scale)
 
     def has_arrived(self) -> bool:
-        return all(copy.has_arrived() for _, copy in self._sent)
+        return all(one.copy.has_arrived() for one in self._sent.values())
 
     def values(self) -> dict[str, RichValue]:
         """Once it has arrived."""
         found: dict[str, RichValue] = {}
-        for counts, copy in self._sent:
-            rest = copy.read()
-            for name, count in counts.items():
-                found[name], rest = Histogram(rest[:count]), rest[count:]
+        for name, (copy, place, scale) in self._sent.items():
+            values = copy.read()[place]
+            with np.errstate(all="ignore"):
+                found[name] = Histogram(values / scale.value if scale else values)
         return found
 
 
@@ -65,6 +75,7 @@ class LayerSample:
         self.place, self.time_ns = place, time.time_ns()
         self.step: int | None = None  # Set once an optimizer has stepped.
         self.is_numbered = False
+        self.is_whole = False  # Whether each optimizer's step that it began to take has ended.
         self._torch, self._model, self._names = torch, model, model.names
         self._batch = NormBatch(torch)
         self._sizes: dict[str, tuple[int, int]] = {}  # A parameter's layer and count of values.
@@ -84,12 +95,11 @@ class LayerSample:
             values = None
             if one.name in self._largest:
                 values = _spread(gradient, HISTOGRAM_VALUES).to(self._torch.float32, copy=True)
-                if scale is not None:
-                    values /= scale.to(values.device, non_blocking=True)
             self._gradients[one.name] = norm, scale_norm, values
 
     def take_weights(self, owned: Collection[int]) -> None:
         """Before the step of an optimizer that has the parameters with these ids."""
+        self.is_whole = False
         own = [one for one in self._model.trainable if id(one.tensor) in owned]
         sizes = [one.tensor.numel() for one in own]
         limit = OLD_VALUES if self._model.is_on_host else OLD_GPU_VALUES
@@ -117,8 +127,9 @@ class LayerSample:
                 self._norms["gradient"][one.name] = norm, 1.0
                 if scale:
                     self._scales[one.name] = scale
-                self._add_histogram("gradient", one, values)
+                self._add_histogram("gradient", one, values, scale)
         self._histograms.send()
+        self.is_whole = True
 
     def has_arrived(self) -> bool:
         return self._batch.has_arrived() and self._histograms.has_arrived()
@@ -129,9 +140,11 @@ class LayerSample:
         table = deferred(lambda: MediaContent.of_table(COLUMNS, rows), _ROW_BYTES * len(rows))
         return {NORMS_TABLE: table, **self._histograms.values()}
 
-    def _add_histogram(self, what: str, parameter: Trainable, tensor: Any) -> None:
+    def _add_histogram(
+        self, what: str, parameter: Trainable, tensor: Any, scale: Norm | None = None
+    ) -> None:
         if parameter.name in self._largest and tensor is not None:
-            self._histograms.add(HISTOGRAM_PREFIXES[what] + parameter.name, tensor)
+            self._histograms.add(HISTOGRAM_PREFIXES[what] + parameter.name, tensor, scale)
 
     def _rows(self) -> list[list[Any]]:
         by_layer: dict[int, list[str]] = {}

@@ -83,28 +83,15 @@ class ModelWatcher:
             return
         try:
             self._report_samples(is_last=True)
-            if has_gpu_failed(self._torch.cuda):  # What has arrived was judged, and no more will.
-                return
-            self._trace.tap_noted()
-            last = self._read(([], []), None) if self._passes or self._trace.calls else None
-            give_up_at = time.monotonic() + LAST_WAIT_S
-            awaited: list[PassReading | LayerSample] = [
-                *self._waiting,
-                *filter(None, [last]),
-                *(sample for _, sample in self._arriving),
-            ]
-            while not all(one.has_arrived() for one in awaited) and time.monotonic() < give_up_at:
-                time.sleep(0.002)
-            self._take_arrived()
-            if last and last.has_arrived():
-                self._sentry.judge(last, is_last=True)
+            if not self._has_gpu_failed():  # Or what has arrived was judged, and no more will.
+                self._judge_last_pass()
             self._run.writer.health.drop("other_records", len(self._waiting) + len(self._arriving))
         finally:
             self._stop()
 
     def fail(self, error: Exception) -> None:
         health = self._run.writer.health
-        if has_gpu_failed(self._torch.cuda):  # The error is the job's, which is about to raise it.
+        if self._has_gpu_failed():  # The error is the job's, which is about to raise it.
             with health.guard("Watching the layers"):
                 self.finish()
             return
@@ -187,6 +174,24 @@ class ModelWatcher:
         self._steps.end_step(id(optimizer))
         if self._sample:
             self._sample.take_updates()
+
+    def _has_gpu_failed(self) -> bool:
+        return any(has_gpu_failed(self._torch.cuda, gpu) for gpu in self.model.gpus())
+
+    def _judge_last_pass(self) -> None:
+        self._trace.tap_noted()
+        last = self._read(([], []), None) if self._passes or self._trace.calls else None
+        give_up_at = time.monotonic() + LAST_WAIT_S
+        awaited: list[PassReading | LayerSample] = [
+            *self._waiting,
+            *filter(None, [last]),
+            *(sample for _, sample in self._arriving),
+        ]
+        while not all(one.has_arrived() for one in awaited) and time.monotonic() < give_up_at:
+            time.sleep(0.002)
+        self._take_arrived()
+        if last and last.has_arrived():
+            self._sentry.judge(last, is_last=True)
 
     def _follow_layers(self) -> bool:
         """Returns whether there are any that can be watched."""
@@ -308,6 +313,9 @@ class ModelWatcher:
             self._steps.read_reports()
         for sample in samples:
             if sample is None or (step := sample.step) is None:
+                continue
+            if not sample.is_whole:  # The GPU failed during the optimizer's step.
+                self._run.writer.health.drop("other_records")
                 continue
             if not sample.is_numbered:
                 if not (is_last or self._steps.is_numbered):

@@ -102,7 +102,7 @@ class GpuTimer:
 
     def _give_up(self, error: Exception) -> None:
         self._has_failed, self.lap.is_whole = True, False
-        if not has_gpu_failed(self._cuda):  # Or the job is about to raise that error itself.
+        if not has_gpu_failed(self._cuda, self.device):  # Or the job is about to raise it itself.
             log.warning("otel_ml: The GPU's time for each phase is no longer recorded: %s", error)
 
 
