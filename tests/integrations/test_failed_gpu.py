@@ -40,19 +40,21 @@ def test_on_a_gpu_an_index_out_of_range_ends_the_job_with_its_own_error(on_gpu, 
     output = on_gpu(TRAINING.format(before=before, also=also), code=1)
 
     assert output.count("Traceback") == 1 and "terminate called" not in output
+    assert "~CUDAEvent" not in output
     assert frameworks.steps("loss") == list(range(30))
     assert frameworks.only_trial()["status"] == "failed"
 
 
-def test_memory_that_a_gpu_copies_into_is_not_freed_even_at_exit():
+def test_pinned_memory_and_events_are_not_freed_even_at_exit():
     source = """
-import os, torch
+import gc, os, torch, unittest.mock
+from otel_ml._hooks.phases import gpu
 from otel_ml._record import device
 from otel_ml._record.media import arrays
 
 class Witness:
     def __init__(self, name):
-        self.line = f"freed {name}\\n".encode()
+        self.line, self.record = f"freed {name}\\n".encode(), id
 
     def __del__(self, write=os.write):
         write(1, self.line)
@@ -60,6 +62,11 @@ class Witness:
 ring, other = device.Ring(torch, "float32", pinned=False), torch.zeros(1)
 ring._tensor.witness, other.witness = Witness("ring"), Witness("other")
 arrays._spent.append(Witness("copy"))
+cuda = unittest.mock.Mock(Event=lambda **_: Witness("event"), is_current_stream_capturing=bool)
+gpu.GpuTimer(cuda, "cuda:0").mark(None)
+assert len(gpu._made) == 1
+del ring, other, arrays._spent, gpu._made
+gc.collect()
 """
 
     assert frameworks.python("-c", source) == "freed other\n"

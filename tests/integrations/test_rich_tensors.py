@@ -1,5 +1,6 @@
 """Histograms, tables and images of real torch and JAX values."""
 
+import contextlib
 import gc
 import math
 import pickle
@@ -74,6 +75,8 @@ class OnGpu(torch.Tensor):
 def gpu(monkeypatch):
     ring = device.Ring(torch, "float32", pinned=False)
     monkeypatch.setattr(arrays, "_ring", lambda torch: ring)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(reductions, "DEVICE_PIECE", 1000)
     monkeypatch.setattr(OnGpu, "queued", [])
     monkeypatch.setattr(OnGpu, "threads", set())

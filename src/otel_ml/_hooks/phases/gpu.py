@@ -10,11 +10,15 @@ from typing import Any
 
 from otel_ml._base.health import log
 from otel_ml._model.names import PHASES
-from otel_ml._record.device import has_gpu_failed
+from otel_ml._record.device import has_gpu_failed, never_free
 
 # Past either, steps go without GPU times until there is room again.
 MAX_EVENTS_IN_STEP = 2048
 MAX_EVENTS_WAITING = 4096
+
+# Once the GPU has failed, each event that is freed prints a warning below the job's traceback.
+_made: collections.deque[Any] = collections.deque(maxlen=2 * MAX_EVENTS_WAITING)
+never_free(_made)
 
 
 class GpuLap:
@@ -63,12 +67,16 @@ class GpuTimer:
         try:
             if is_full or self._has_failed or self._cuda.is_current_stream_capturing():
                 return None
-            event = self._pool.pop() if self._pool else self._cuda.Event(enable_timing=True)
+            event = self._pool.pop() if self._pool else self._new_event()
             # Not the current device's stream, which may be a GPU that the job has never touched.
             event.record(self._cuda.current_stream(self.device))
         except Exception as error:
             self._give_up(error)
             return None
+        return event
+
+    def _new_event(self) -> Any:
+        _made.append(event := self._cuda.Event(enable_timing=True))
         return event
 
     def take(self) -> GpuLap:
