@@ -137,8 +137,9 @@ class MetricsContext:
         """Watch a torch module, so that `otel-ml why` can name the first layer to go wrong.
 
         Each step is checked, and the layers' norms and histograms are stored once in `every` steps.
-        It lasts until the trial ends, changes nothing in the model, and never waits for a GPU.
-        `activations=False` leaves out the layers' inputs and outputs. Raises ConfigError.
+        It lasts until the trial ends, changes nothing in the model, and waits for a GPU only when
+        CUDA first loads a kernel. `activations=False` leaves out the layers' inputs and outputs,
+        whose checks slow a GPU's step by a seventh or more. Raises ConfigError.
         """
         from otel_ml._hooks.layers.install import watch
 
