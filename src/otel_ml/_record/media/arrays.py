@@ -42,7 +42,7 @@ class _CudaCopy(HostCopy):
     def __init__(self, tensor: Any) -> None:
         self._array, self._pid, self._lock = None, os.getpid(), threading.Lock()
         torch = sys.modules["torch"]
-        if not device.has_gpu_failed(torch.cuda, tensor.device):
+        if _spent and not device.has_gpu_failed(torch.cuda, tensor.device):
             _spent.clear()
         super().__init__(as_numpy(tensor.contiguous()))
         self._last = _ring(torch).copy(tensor.new_zeros((), dtype=torch.float32))
