@@ -11,7 +11,7 @@ import otel_ml
 from otel_ml._helper import compaction_child, compactions
 from otel_ml._read.compaction import lease
 from otel_ml._read.source import open_source
-from support import terminal, under_run, wait_for
+from support import is_gone, terminal, under_run, wait_for
 from support.parts import globbed, parts_in, stored_points
 
 DATA = pathlib.Path("otel-ml-data")
@@ -40,7 +40,7 @@ def helper_of(pid):
 
 
 def wait_until_gone(process):
-    wait_for(lambda: not process.is_running() or process.status() == "zombie", 280)
+    wait_for(lambda: is_gone(process), 280)
 
 
 def test_parts_appear_during_the_job_and_after_it_here_and_on_s3(script, aws):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pathlib
 import shlex
 import signal
 import subprocess
@@ -10,8 +11,8 @@ import sys
 import psutil
 import pytest
 
-from support import terminal, wait_for
-from support.under_run import RUN, run, started, write
+from support import is_gone, terminal, wait_for
+from support.under_run import RUN, in_own_group, run, started, write
 
 FAILS = [sys.executable, "-c", "raise SystemExit(7)"]
 CRASHES = """
@@ -63,7 +64,29 @@ def test_a_diagnosis_that_hangs_is_cut_short(number):
             job.send_signal(number)
 
         assert (job.wait(), job.stderr.read()) == (7, "")
-        wait_for(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+        wait_for(lambda: is_gone(child))
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_a_signal_that_comes_as_the_diagnosis_starts_ends_it_too(name):
+    launcher = write(f"""
+        import pathlib, runpy, signal, subprocess
+        start = subprocess.Popen.__init__
+        def start_and_signal(child, command, *arguments, **keywords):
+            start(child, command, *arguments, **keywords)
+            if "inquiry_child" in " ".join(command):
+                child.send_signal(signal.SIGSTOP)
+                pathlib.Path("pid").write_text(str(child.pid))
+                signal.raise_signal(signal.{name})
+        subprocess.Popen.__init__ = start_and_signal
+        runpy.run_module("otel_ml", run_name="__main__")
+    """)
+
+    with in_own_group([*launcher, "run", "--", *FAILS], stderr=subprocess.PIPE) as job:
+        assert (job.wait(), job.stderr.read()) == (7, b"")
+        with contextlib.suppress(psutil.NoSuchProcess):
+            child = psutil.Process(int(pathlib.Path("pid").read_text()))
+            wait_for(lambda: is_gone(child))
 
 
 def run_two_tasks(directories):

@@ -13,7 +13,7 @@ import pytest
 
 import otel_ml
 from otel_ml._helper import messages, remote_shipper, shipping_helpers, starting
-from support import under_run, wait_for
+from support import is_gone, under_run, wait_for
 from support.accounts import points, report
 from support.aws import aws
 from support.cloudwatch_otlp import cloudwatch
@@ -29,13 +29,6 @@ LIBRARIES = "print(sorted({'boto3', 'botocore', 'grpc', 'urllib3'} & set(sys.mod
 def helper_of(ctx):
     (shipper,) = ctx._session.takers
     return psutil.Process(wait_for(lambda: shipping_helpers.pid_of(shipper._helper)))
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def hold_a_request(receiver):

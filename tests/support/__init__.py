@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
@@ -21,6 +22,13 @@ def wait_for(condition, timeout_s=60, pause_s=0.05):
         assert time.monotonic() < deadline, f"still false after {timeout_s} s: {condition}"
         time.sleep(pause_s)
     return result
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def lacking(reason):

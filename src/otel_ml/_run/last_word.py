@@ -10,11 +10,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from otel_ml._api.inquiry import Inquiry, Question
+from otel_ml._base.stops import deferred_stops
 from otel_ml._base.text import safe
+from otel_ml._base.timing import Deadline
 
 MAX_SHOWN = 3
 # The diagnosis has what closing has left of `close_timeout_s`, within these bounds.
 LEAST_S, MOST_S = 3.0, 30.0
+LOOK_S = 0.02
 WRITE_S = 1.0
 
 
@@ -46,18 +49,25 @@ def say_findings(directory: str, experiment: str, invocation_id: str, left_s: fl
         question = Question(
             directory, experiment, invocation=invocation_id, most_per_trial=MAX_SHOWN
         )
-        inquiry = Inquiry(question, timeout_s)
-        try:
-            inquiry.wait(timeout_s)
-        finally:
-            findings = inquiry.finish()
-        if findings:
+        if findings := _ask(question, timeout_s):
             text = "".join(f"{safe(line)}\n" for line in _lines(findings, question))
             data = text.encode(sys.stderr.encoding, "replace")
             # A pipe that nobody reads would hold us for ever.
             writer = threading.Thread(target=_write, args=[data], name="otel_ml-say", daemon=True)
             writer.start()
             writer.join(WRITE_S)
+
+
+def _ask(question: Question, timeout_s: float) -> list[dict[str, Any]]:
+    # An interrupt that is raised while the child starts would leave it running, with no owner.
+    with deferred_stops() as stops:
+        inquiry, deadline = Inquiry(question, timeout_s), Deadline(timeout_s)
+        try:
+            while not (stops or deadline.passed or inquiry.wait(LOOK_S)):
+                pass
+        finally:
+            findings = inquiry.finish()
+    return [] if stops else findings
 
 
 def _lines(findings: Sequence[Mapping[str, Any]], question: Question) -> list[str]:

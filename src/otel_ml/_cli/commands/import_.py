@@ -6,7 +6,6 @@ import collections
 import contextlib
 import os
 import re
-import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -18,6 +17,7 @@ import typer
 
 from otel_ml._base import settings
 from otel_ml._base.errors import ConfigError, Error
+from otel_ml._base.stops import deferred_stops
 from otel_ml._cli import common, render
 from otel_ml._collect.stacks.flight_recorder import FLIGHT_RECORDER
 from otel_ml._model.names import words
@@ -156,7 +156,7 @@ def _local_path(source: str) -> Path:
 def _follow(importer: Importer, path: Path, targets: list[Any]) -> None:
     said: set[Any] = set()
     sending: set[Path] = set()
-    with _stop_requests() as stops, contextlib.ExitStack() as stack:
+    with deferred_stops() as stops, contextlib.ExitStack() as stack:
         with _progress() as show:
             importer.run(show)
         try:
@@ -201,25 +201,6 @@ def _send_new_folders(
 
 def _is_served(target: Any) -> bool:
     return str(target).startswith("prometheus://")
-
-
-@contextlib.contextmanager
-def _stop_requests() -> Iterator[list[int]]:
-    """Notes Ctrl-C and SIGTERM, so that a pass can end first. A second one does not wait."""
-    stops: list[int] = []
-    previous: dict[int, Any] = {}
-
-    def note(number: int, _: object) -> None:
-        stops.append(number)
-        signal.signal(number, previous[number])
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        previous[number] = signal.signal(number, note)
-    try:
-        yield stops
-    finally:
-        for restored, handler in previous.items():
-            signal.signal(restored, handler)
 
 
 def _news(importer: Importer, root: Path, said: set[Any]) -> Iterator[str]:
