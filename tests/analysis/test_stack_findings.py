@@ -1,5 +1,7 @@
 """What stacks add, in jobs that are too long or wide to run, or that need GPUs."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -15,6 +17,10 @@ LONG = 12_000  # Twenty minutes, of which only parts are read.
 def found():
     rows = otel_ml.read(".").findings().to_pylist()
     return [(row["kind"], row["rank"], row["code"]) for row in rows]
+
+
+def said_by_why():
+    return " ".join(run("why", ".").out.split())
 
 
 def goodput():
@@ -115,10 +121,59 @@ def test_a_generator_that_runs_the_model_is_no_input(monkeypatch):
 def test_there_is_no_all_clear_while_unknown_work_takes_much_of_each_step():
     record(log=lambda rank, at: 0.06)
 
-    said = " ".join(run("why", ".").out.split())
+    said = said_by_why()
 
     assert found() == [] and "Found nothing" not in said
     assert "goes on train.py:30 in log_statistics, outside the model" in said
+
+
+@pytest.mark.parametrize("timers", [True, False])
+@pytest.mark.parametrize(("steps", "since"), [(1000, 60), (1000, 140), (LONG, 200)])
+def test_a_slowdown_that_comes_early_gets_no_all_clear(steps, since, timers):
+    record(steps=steps, timers=timers, log=lambda rank, at: 0.09 * (at >= since))
+
+    said = said_by_why()
+
+    assert found() == [] and "Found nothing" not in said
+    assert re.search(rf"18\d ms instead of 9\d ms from step {since - 1} to {steps - 1:,}\.", said)
+    assert "The code at train.py:30 in log_statistics took" in said
+
+
+def test_an_early_slowdown_needs_no_stacks():
+    record(stacks=False, forward=lambda rank, at: 0.1 * (at >= 100))
+
+    assert "from step 99 to 999. Only the first steps were quicker" in said_by_why()
+
+
+def test_an_early_slowdown_and_a_later_one_are_both_told():
+    record(log=lambda rank, at: 0.1 * (at >= 100) + 0.2 * (at >= 700))
+
+    assert found() == [("slowdown", None, "train.py:30 in log_statistics")]
+    assert "from step 99 to 699." in said_by_why()
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda rank, at: 0.1 * (at >= 40),
+        lambda rank, at: 0.015 * (at >= 100),
+        lambda rank, at: 0.1 * (at < 900),
+        lambda rank, at: 0.1 * ((at < 400) | (at >= 500)),
+    ],
+    ids=["too few", "hardly quicker", "at the end", "in the middle"],
+)
+def test_other_quick_steps_raise_no_doubt(forward):
+    record(forward=forward)
+
+    assert "Only the first steps" not in said_by_why()
+
+
+def test_what_is_compared_with_quicker_steps_did_not_last_the_whole_run():
+    record(data=lambda rank, at: 0.06 * (at >= 100))
+
+    (evidence,) = otel_ml.read(".").findings()["evidence"].to_pylist()
+
+    assert "waited for input from step 99 to 999" in evidence and "otherwise" in evidence
 
 
 @pytest.mark.parametrize("timers", [True, False])

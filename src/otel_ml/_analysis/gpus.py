@@ -176,8 +176,9 @@ def _slowed(
     cause = max(_REASONS, key=lambda mask: min(0.3, float(np.mean(bits & mask > 0))))
     start, end = line.times(rows)
     heat = gpu.mean(recording.TEMPERATURE, start + rank.ahead_s, end + rank.ahead_s)
+    where = line.where(rows, is_compared=len(line.outside(rows)) > 0)
     return (
-        f"ran at {hertz / 1e6:,.0f} MHz instead of {normal / 1e6:,.0f} {line.where(rows)} because "
+        f"ran at {hertz / 1e6:,.0f} MHz instead of {normal / 1e6:,.0f} {where} because "
         f"of {_REASONS[cause]}{f' ({heat:.0f} °C)' if cause == _HEAT and heat else ''}"
     )
 
@@ -207,7 +208,7 @@ def _contention(line: Timeline, rank: Rank, gpu: GpuReadings) -> Iterator[Findin
             held = gpu.mean(recording.OTHERS_MEMORY, *times)
             what = f"was shared with {count(int(level), 'other process', 'es')}"
             what += f" holding {held / 2**30:.1f} GiB" if held else ""
-            what += f" {line.where(rows)}"
+            what += f" {line.where(rows, is_compared=True)}"
             if found := _if_slower(line, "gpu_contention", rank, gpu, rows, what, _gap_s(time)):
                 yield found
                 line = line.claiming([found])

@@ -66,7 +66,7 @@ def _by_timer(line: Timeline, name: str) -> Iterator[Finding | Inconclusive]:
                 f"{name} took {length(float(line.per_step(waited, rows)))} a step, {share:.0%} of "
                 f"the time{f', against {length(usual_s)} otherwise' if usual_s else ''}"
             )
-            yield from _verdict(line, rows, float(lost.sum()), what)
+            yield from _verdict(line, rows, float(lost.sum()), what, is_compared=usual_s > 0)
 
 
 def _by_stacks(line: Timeline) -> Iterator[Finding | Inconclusive]:
@@ -111,14 +111,14 @@ def _unnamed_work(line: Timeline, rows: Array, seen: TimeProfile) -> Iterator[In
 
 
 def _verdict(
-    line: Timeline, rows: Array, lost_s: float, what: str
+    line: Timeline, rows: Array, lost_s: float, what: str, *, is_compared: bool = False
 ) -> Iterator[Finding | Inconclusive]:
     if gpus.kept_busy(line, rows, line.outside(rows)):
         if not line.claimed[rows].any():
             yield _GPU_WAS_BUSY
         return
     times, place = line.times(rows), looks.main_place(Look(line, rows).mean, "input")
-    evidence = f"The loop waited for input {line.where(rows)}: {what}"
+    evidence = f"The loop waited for input {line.where(rows, is_compared=is_compared)}: {what}"
     evidence += f", mostly{at_code}" if (at_code := looks.at_code(place)) else ""
     evidence += gpus.aside(line, None, *times) + "."
     code = place and place.text

@@ -20,6 +20,7 @@ SLOWER = 1.3
 # Times as long: where one function has grown, and where all have grown alike.
 SLOWER_IN_ONE_PLACE, SLOWER_EVERYWHERE = 1.2, 1.8
 _SURE = 3.0  # Standard errors.
+_SHORTEST_OPENING_S = 0.25  # A host's first steps are quick until its GPU's queue is full.
 
 _TIME_THE_INPUT = (
     'Start the job with otel-ml run. Or put ctx.timer("data") around fetching a batch, and a '
@@ -43,20 +44,11 @@ def slowdowns(line: Timeline) -> Iterator[Finding | Inconclusive]:
     rest = np.setdiff1d(free, np.concatenate(parts), assume_unique=True) if parts else free
     if not len(rest):
         return
+    yield from _since_the_opening(line, rest)
     normal, is_explained = line.pace(rest) if parts else 0.0, bool(line.claimed.any())
     doubts: list[Inconclusive] = []
     for rows in parts:
-        lost = line.spent[rows] - normal * line.size[rows]
-        pace = float(line.per_step(line.spent, rows))
-        if (
-            lost.sum() < line.worth_s
-            or line.is_warm_up(rows)
-            or pace < SLOWER_IN_ONE_PLACE * normal
-        ):
-            continue
-        if stretches.is_steady(lost, line.window):
-            what = f"a step took {length(pace)} instead of {length(normal)} {line.where(rows)}"
-            slow = _Slow(rows, rest, float(lost.sum()), pace / normal, what)
+        if slow := _compare(line, rows, rest, normal):
             verdict: Finding | Inconclusive | None = _by_stacks(line, slow)
             if verdict is None and slow.factor >= SLOWER:
                 verdict = _by_gpus(line, slow)
@@ -72,6 +64,46 @@ def slowdowns(line: Timeline) -> Iterator[Finding | Inconclusive]:
         if use is None or use < gpus.BUSY:
             what = "A wait for input that lasts the whole run would not show."
             yield Inconclusive(what, _TIME_THE_INPUT)
+
+
+def _compare(line: Timeline, rows: Array, rest: Array, normal: float) -> _Slow | None:
+    """None unless `rows` are steadily slower than `normal`, which is the pace of `rest`."""
+    lost = line.spent[rows] - normal * line.size[rows]
+    pace = float(line.per_step(line.spent, rows))
+    if lost.sum() < line.worth_s or line.is_warm_up(rows) or pace < SLOWER_IN_ONE_PLACE * normal:
+        return None
+    if not stretches.is_steady(lost, line.window):
+        return None
+    where = line.where(rows, is_compared=True)
+    what = f"a step took {length(pace)} instead of {length(normal)} {where}"
+    return _Slow(rows, rest, float(lost.sum()), pace / normal, what)
+
+
+def _since_the_opening(line: Timeline, usual: Array) -> Iterator[Inconclusive]:
+    """A slowdown that comes early sets the usual pace, and so hides from the search for stretches.
+
+    It is only a doubt, since many jobs open with less work: frozen layers, a replay buffer to fill.
+    """
+    opening = stretches.quick_opening(line, usual)
+    if len(opening) < 2 * line.window or line.spent[opening].sum() < _SHORTEST_OPENING_S:
+        return
+    later = usual[usual > opening[-1]]
+    if len(later) < len(opening):
+        return
+    slow = _compare(line, later, opening, line.pace(opening))
+    if slow is None or slow.factor < SLOWER:
+        return
+    if found := _by_stacks(line, slow):
+        what = found.evidence
+    elif slow.factor >= SLOWER_EVERYWHERE:
+        what = f"Training got slower: {slow.what}."
+    else:
+        return
+    yield Inconclusive(
+        f"{what} Only the first steps were quicker, and they may have had less to do.",
+        f"See whether the job is meant to do more from step {line.steps[later[0]]:,} on.",
+        is_open=True,
+    )
 
 
 def _by_stacks(line: Timeline, slow: _Slow) -> Finding | None:

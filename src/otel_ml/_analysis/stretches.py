@@ -45,6 +45,15 @@ def slow(line: Timeline, rows: Array) -> list[Array]:
     return [rows[part] for part in find(line.spent[rows] - scale, scale, _SLOWER, line.window)]
 
 
+def quick_opening(line: Timeline, rows: Array) -> Array:
+    """The first of these intervals, if they open the run and are quicker than is usual for all."""
+    scale = line.pace(rows) * line.size[rows]
+    first = next(iter(find(scale - line.spent[rows], scale, _SLOWER, line.window)), None)
+    if first is None or rows[first.start] > line.rows[0] + line.window:
+        return rows[:0]
+    return rows[first]
+
+
 def is_steady(excess: Array, window: int) -> bool:
     """Whether a sum is clearly above 0, and not through its largest few values."""
     width = max(1, min(window, len(excess) // 8))

@@ -149,8 +149,9 @@ class Timeline:
     def is_whole(self, rows: Array) -> bool:
         return len(rows) > 0.9 * len(self.rows)
 
-    def where(self, rows: Array) -> str:
-        if self.is_whole(rows):
+    def where(self, rows: Array, *, is_compared: bool = False) -> str:
+        """What `is_compared` with other steps did not last the whole run, however few they are."""
+        if self.is_whole(rows) and not is_compared:
             return "for the whole run"
         first, last = self.steps[rows[0]], self.steps[rows[-1] + 1]
         return f"from step {first:,} to {last:,}" if first != last else "for part of the run"
