@@ -139,6 +139,21 @@ def test_a_slowdown_that_comes_early_gets_no_all_clear(steps, since, timers):
     assert "The code at train.py:30 in log_statistics took" in said
 
 
+def test_an_early_slowdown_keeps_its_step_when_the_host_is_busy_after_it():
+    def busy(at):
+        return 0.25 * ((at >= 100) & (at < 400))
+
+    record(
+        log=lambda rank, at: 0.09 * (at >= 100) + 0.09 * busy(at),
+        forward=lambda rank, at: 0.03 * busy(at),
+        backward=lambda rank, at: 0.06 * busy(at),
+    )
+
+    said = said_by_why()
+
+    assert "from step 99 to 999." in said and "do more from step 99 on." in said
+
+
 def test_an_early_slowdown_needs_no_stacks():
     record(stacks=False, forward=lambda rank, at: 0.1 * (at >= 100))
 

@@ -44,9 +44,9 @@ def slowdowns(line: Timeline) -> Iterator[Finding | Inconclusive]:
     rest = np.setdiff1d(free, np.concatenate(parts), assume_unique=True) if parts else free
     if not len(rest):
         return
-    yield from _since_the_opening(line, rest)
     normal, is_explained = line.pace(rest) if parts else 0.0, bool(line.claimed.any())
     doubts: list[Inconclusive] = []
+    untold = free
     for rows in parts:
         if slow := _compare(line, rows, rest, normal):
             verdict: Finding | Inconclusive | None = _by_stacks(line, slow)
@@ -57,6 +57,9 @@ def slowdowns(line: Timeline) -> Iterator[Finding | Inconclusive]:
                 yield verdict
             elif verdict:
                 doubts.append(verdict)
+            if verdict:
+                untold = np.setdiff1d(untold, rows, assume_unique=True)
+    yield from _since_the_opening(line, untold)
     if doubts:
         yield max(doubts, key=lambda one: one.lost_s)._replace(lost_s=sum(d.lost_s for d in doubts))
     elif not inputs.timer_of(line) and not line.has_stacks and not is_explained:
@@ -79,15 +82,15 @@ def _compare(line: Timeline, rows: Array, rest: Array, normal: float) -> _Slow |
     return _Slow(rows, rest, float(lost.sum()), pace / normal, what)
 
 
-def _since_the_opening(line: Timeline, usual: Array) -> Iterator[Inconclusive]:
+def _since_the_opening(line: Timeline, rows: Array) -> Iterator[Inconclusive]:
     """A slowdown that comes early sets the usual pace, and so hides from the search for stretches.
 
     It is only a doubt, since many jobs open with less work: frozen layers, a replay buffer to fill.
     """
-    opening = stretches.quick_opening(line, usual)
+    opening = stretches.quick_opening(line, rows)
     if len(opening) < 2 * line.window or line.spent[opening].sum() < _SHORTEST_OPENING_S:
         return
-    later = usual[usual > opening[-1]]
+    later = rows[rows > opening[-1]]
     if len(later) < len(opening):
         return
     slow = _compare(line, later, opening, line.pace(opening))
@@ -101,7 +104,7 @@ def _since_the_opening(line: Timeline, usual: Array) -> Iterator[Inconclusive]:
         return
     yield Inconclusive(
         f"{what} Only the first steps were quicker, and they may have had less to do.",
-        f"See whether the job is meant to do more from step {line.steps[later[0]]:,} on.",
+        f"See whether the job is meant to do more from step {line.steps[opening[-1] + 1]:,} on.",
         is_open=True,
     )
 
