@@ -46,7 +46,7 @@ def slowdowns(line: Timeline) -> Iterator[Finding | Inconclusive]:
         return
     normal, is_explained = line.pace(rest) if parts else 0.0, bool(line.claimed.any())
     doubts: list[Inconclusive] = []
-    untold = free
+    told = line.claimed.copy()
     for rows in parts:
         if slow := _compare(line, rows, rest, normal):
             verdict: Finding | Inconclusive | None = _by_stacks(line, slow)
@@ -58,8 +58,8 @@ def slowdowns(line: Timeline) -> Iterator[Finding | Inconclusive]:
             elif verdict:
                 doubts.append(verdict)
             if verdict:
-                untold = np.setdiff1d(untold, rows, assume_unique=True)
-    yield from _since_the_opening(line, untold)
+                told[rows] = True
+    yield from _since_the_opening(line, free[~told[free]])
     if doubts:
         yield max(doubts, key=lambda one: one.lost_s)._replace(lost_s=sum(d.lost_s for d in doubts))
     elif not inputs.timer_of(line) and not line.has_stacks and not is_explained:
