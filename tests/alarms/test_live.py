@@ -9,7 +9,6 @@ import sys
 import threading
 import time
 
-import psutil
 import pytest
 
 import otel_ml
@@ -17,7 +16,7 @@ from otel_ml import Alarm, ConfigError
 from otel_ml._alarms.engine.evaluator import Evaluator
 from otel_ml._api import context
 from otel_ml._record.journal import Journal
-from support import fake_nvml, wait_for
+from support import fake_nvml, is_gone, wait_for
 from support.alarms import Hook, events
 
 DATA = "otel-ml-data"
@@ -297,14 +296,8 @@ def test_a_command_gets_the_notice_as_data_after_a_flush(tmp_path):
 def test_a_command_that_overruns_is_killed_with_its_children(tmp_path):
     (action,) = fire(["sh", "-c", "sleep 600 & echo $! > pid; wait"], timeout_s=2)
 
-    def gone():
-        try:
-            return psutil.Process(int((tmp_path / "pid").read_text())).status() == "zombie"
-        except psutil.NoSuchProcess:
-            return True
-
     assert not action["ok"] and "did not finish" in action["detail"]
-    wait_for(gone)
+    wait_for(lambda: is_gone(int((tmp_path / "pid").read_text())))
 
 
 def test_functions_that_raise_exit_or_hang_cost_only_their_own_action():

@@ -40,7 +40,7 @@ def helper_of(pid):
 
 
 def wait_until_gone(process):
-    wait_for(lambda: is_gone(process), 280)
+    wait_for(lambda: is_gone(process.pid), 280)
 
 
 def test_parts_appear_during_the_job_and_after_it_here_and_on_s3(script, aws):

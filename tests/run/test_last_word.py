@@ -64,7 +64,7 @@ def test_a_diagnosis_that_hangs_is_cut_short(number):
             job.send_signal(number)
 
         assert (job.wait(), job.stderr.read()) == (7, "")
-        wait_for(lambda: is_gone(child))
+        wait_for(lambda: is_gone(child.pid))
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
@@ -84,9 +84,7 @@ def test_a_signal_that_comes_as_the_diagnosis_starts_ends_it_too(name):
 
     with in_own_group([*launcher, "run", "--", *FAILS], stderr=subprocess.PIPE) as job:
         assert (job.wait(), job.stderr.read()) == (7, b"")
-        with contextlib.suppress(psutil.NoSuchProcess):
-            child = psutil.Process(int(pathlib.Path("pid").read_text()))
-            wait_for(lambda: is_gone(child))
+        wait_for(lambda: is_gone(int(pathlib.Path("pid").read_text())))
 
 
 def run_two_tasks(directories):

@@ -65,7 +65,7 @@ def test_the_job_imports_no_network_library_and_the_helper_keeps_out_of_its_way(
     for archive in (receiver.folder, grpc.folder, "s3://archive/runs"):
         assert points(archive) == {("loss", 0)}
     assert any(datum["MetricName"] == "loss" for datum in aws.datums())
-    wait_for(lambda: is_gone(helper))
+    wait_for(lambda: is_gone(helper.pid))
 
 
 def test_a_helper_that_is_killed_in_mid_send_is_replaced_and_the_flush_goes_on(receiver):
@@ -113,7 +113,7 @@ def test_a_helper_that_cannot_be_woken_gives_up_its_claim(receiver, monkeypatch)
         release.set()
         with monkeypatch.context() as impatient:
             impatient.setattr(remote_shipper, "LOOKS_BEFORE_KILL", 1)
-            wait_for(lambda: is_gone(frozen))
+            wait_for(lambda: is_gone(frozen.pid))
 
     assert len(points(receiver.folder)) == 100
 
@@ -166,7 +166,7 @@ def test_what_a_killed_job_had_written_is_still_sent(script, aws):
     (helper,) = shipping_helpers_of(job.pid)
     job.kill()
 
-    wait_for(lambda: is_gone(helper), 120)
+    wait_for(lambda: is_gone(helper.pid), 120)
     assert points("s3://archive/runs") == {("loss", 0)}
 
 

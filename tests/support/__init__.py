@@ -24,9 +24,9 @@ def wait_for(condition, timeout_s=60, pause_s=0.05):
     return result
 
 
-def is_gone(process):
+def is_gone(pid):
     try:
-        return process.status() == psutil.STATUS_ZOMBIE
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
 
