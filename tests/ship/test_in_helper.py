@@ -110,6 +110,8 @@ def test_a_helper_that_cannot_be_woken_gives_up_its_claim(receiver, monkeypatch)
         report(ctx, range(10))
         assert came.wait(120)
         frozen.suspend()
+        # Its other threads go on until one has taken the signal, and would see the request dropped.
+        wait_for(lambda: frozen.status() == psutil.STATUS_STOPPED)
         release.set()
         with monkeypatch.context() as impatient:
             impatient.setattr(remote_shipper, "LOOKS_BEFORE_KILL", 1)
